@@ -1,0 +1,49 @@
+"""The input of a decode."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from kvengine._errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Parallel lists, one entry a token. Sequences may be interleaved."""
+
+    tokens: Sequence[int]
+    seqs: Sequence[int | tuple[int, ...]]
+    """Each token's sequence, or several that have the same history."""
+    positions: Sequence[int | None] | None = None
+    """None continues the sequence. Only an empty sequence is free to start anywhere."""
+    logits: Sequence[bool] | None = None
+    """Which tokens return a row of logits. None means all."""
+
+    @classmethod
+    def of(
+        cls,
+        tokens: Mapping[int, Sequence[int]] | Mapping[tuple[int, ...], Sequence[int]],
+        *,
+        start: Mapping[int, int] | None = None,
+        logits: Literal["all", "last", "none"] = "all",
+    ) -> "Batch":
+        """One run of tokens for each sequence, or tuple of sequences. `start` gives first positions."""
+        if logits not in ("all", "last", "none"):
+            raise InvalidArgument(f"logits must be 'all', 'last' or 'none', not {logits!r}")
+        flat: list[int] = []
+        seqs: list[int | tuple[int, ...]] = []
+        positions: list[int | None] = []
+        wanted: list[bool] = []
+        unused = dict(start or {})
+        for seq, run in tokens.items():
+            starts = {unused.pop(member) for member in (seq if isinstance(seq, tuple) else (seq,)) if member in unused}
+            if len(starts) > 1:
+                raise InvalidArgument(f"sequences {seq} share their tokens, so they cannot start at {sorted(starts)}")
+            for i, token in enumerate(run):
+                flat.append(token)
+                seqs.append(seq)
+                positions.append(starts.pop() if starts else None)
+                wanted.append(logits == "all" or (logits == "last" and i == len(run) - 1))
+        if unused:
+            raise InvalidArgument(f"start names sequence {next(iter(unused))!r}, which has no tokens")
+        return cls(flat, seqs, positions if start else None, None if logits == "all" else wanted)

@@ -1,0 +1,47 @@
+"""Reading and writing GGUF files and Hugging Face folders."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kvengine._backends.base import HostArray
+from kvengine._errors import ModelError, unknown
+from kvengine._formats.atomic import staged
+from kvengine._spec.architecture import Architecture
+from kvengine._spec.hparams import HParams
+from kvengine._spec.weights import Weight
+
+DTYPES = ("f32", "f16", "bf16", "q8_0")
+
+Contents = tuple[Architecture[Any], HParams, Callable[[Weight], HostArray]]
+
+
+def _format(*, gguf: bool) -> Any:
+    """Imported on demand: the `gguf` package alone takes longer to import than a tiny model takes to build."""
+    return importlib.import_module(f"{__name__}.{'gguf_file' if gguf else 'hf_folder'}")
+
+
+def read(path: Path) -> Contents:
+    if not path.exists():
+        raise ModelError("no such file or folder")
+    try:
+        contents: Contents = _format(gguf=not path.is_dir()).read(path)
+    except OSError as error:
+        raise ModelError(f"cannot be read: {error}") from None
+    return contents
+
+
+def write(
+    path: Path, architecture: Architecture[Any], hp: HParams, weights: Mapping[str, HostArray], dtype: str
+) -> None:
+    if dtype not in DTYPES:
+        raise ModelError(unknown("dtype", dtype, DTYPES))
+    gguf = path.suffix.lower() == ".gguf"
+    if path.exists() and path.is_dir() == gguf:
+        raise ModelError(f"{path} is a {'folder' if gguf else 'file; name a GGUF file *.gguf, or give a folder'}")
+    try:
+        with staged(path) as draft:
+            _format(gguf=gguf).write(draft, architecture, hp, weights, dtype)
+    except OSError as error:
+        raise ModelError(f"{path} cannot be written: {error.strerror or error}") from None

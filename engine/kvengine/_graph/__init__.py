@@ -1,0 +1,1 @@
+"""Tensors and ops, and the way from a recorded graph to a running plan."""

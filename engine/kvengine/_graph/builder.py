@@ -1,0 +1,97 @@
+"""What an architecture builds its graph with. The engine records the calls; the oracle evaluates them at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+from kvengine._backends.base import Shape
+from kvengine._graph import ops
+from kvengine._graph.ops import Op, Recurrence
+
+
+class Tensor(Protocol):
+    """A weight, or an activation with tokens on its first axis. Write that axis as -1 in a reshape."""
+
+    @property
+    def shape(self) -> Shape: ...
+    def reshape(self, *shape: int) -> "Tensor": ...
+    def __getitem__(self, index: Any) -> "Tensor": ...
+    def __add__(self, other: "Tensor | float") -> "Tensor": ...
+    def __sub__(self, other: "Tensor | float") -> "Tensor": ...
+    def __mul__(self, other: "Tensor | float") -> "Tensor": ...
+
+
+class Graph(ABC):
+    @abstractmethod
+    def apply(self, op: Op, *inputs: Tensor, **params: Any) -> Tensor:
+        """Run any op, a user's own included."""
+
+    @abstractmethod
+    def weight(self, name: str) -> Tensor:
+        """The weight that `load_tensors` declared under this GGUF name."""
+
+    @abstractmethod
+    def layers(self) -> Iterator[int]:
+        """The indices of the loaded layers. Loop over this, so that a model can be cut down to a few."""
+
+    @abstractmethod
+    def tokens(self) -> Tensor:
+        """The token ids."""
+
+    @abstractmethod
+    def positions(self) -> Tensor:
+        """The tokens' positions."""
+
+    @abstractmethod
+    def outputs(self, x: Tensor) -> Tensor:
+        """The rows of `x` that return logits. No call to the memory may follow."""
+
+    @abstractmethod
+    def attend(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None = None) -> Tensor:
+        """Remember `k` and `v`, and attend over the sequence. All are (tokens, heads, width) and **unrotated**.
+
+        A layer that reads another layer's keys passes None. `sinks` holds one extra score a head.
+        """
+
+    @abstractmethod
+    def recur(
+        self, layer: int, state: str, recurrence: Recurrence, *inputs: Tensor, weights: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """Carry the layer's state of this name through the tokens, and return each token's output."""
+
+    def rows(self, table: Tensor, indices: Tensor) -> Tensor:
+        return self.apply(ops.ROWS, table, indices)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x` times the transpose of an (outputs, inputs) weight."""
+        return self.apply(ops.LINEAR, x, weight)
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        return self.apply(ops.RMS_NORM, x, *(() if weight is None else (weight,)), eps=eps)
+
+    def concat(self, *pieces: Tensor) -> Tensor:
+        """Join along the last axis."""
+        return self.apply(ops.CONCAT, *pieces)
+
+    def split(self, x: Tensor, *widths: int) -> list[Tensor]:
+        """Consecutive views along the last axis."""
+        return [x[..., sum(widths[:i]) : sum(widths[: i + 1])] for i in range(len(widths))]
+
+    def exp(self, x: Tensor) -> Tensor:
+        return self.apply(ops.EXP, x)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self.apply(ops.TANH, x)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self.apply(ops.SIGMOID, x)
+
+    def softplus(self, x: Tensor) -> Tensor:
+        return self.apply(ops.SOFTPLUS, x)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return self.apply(ops.SILU, x)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """The tanh approximation."""
+        return self.apply(ops.GELU, x)

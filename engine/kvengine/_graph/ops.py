@@ -1,0 +1,111 @@
+"""The arithmetic, written once over an array namespace `xp`. A kernel overwrites all of `out` and reads none of it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from kvengine._backends.base import Array, Shape
+from kvengine._errors import ModelError
+
+
+def like_first(first: Shape, *others: Shape) -> Shape:
+    return first
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    kernel: Callable[..., object]
+    """Called as `kernel(xp, out, *inputs, **params)`."""
+    shape: Callable[..., Shape] = like_first
+    """The result's shape from the inputs' shapes. While a graph is recorded, the token axis is a negative number."""
+    writes: bool = False
+    """Whether it changes its first input, and so must run where that input lives."""
+    margin: Callable[..., Array] | None = None
+    """For an op that jumps, such as expert routing: `margin(*inputs, **params)` is each token's distance to a jump."""
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """One token's update of a recurrent state. The memory runs the loop and keeps the states."""
+
+    name: str
+    step: Callable[..., tuple[Array, Array]]
+    """`step(xp, state, *inputs, *weights)` returns a new state and the output, leaving `state` alone.
+
+    The state, the inputs and both results have sequences on their first axis.
+    """
+    shape: Callable[..., Shape] = like_first
+    """The output's shape from the shapes of the inputs."""
+
+
+def broadcast(a: Shape, b: Shape) -> Shape:
+    if a == b:
+        return a
+    shape = []
+    for x, y in zip_longest(a[::-1], b[::-1], fillvalue=1):
+        if x != y and 1 not in (x, y):
+            raise ModelError(f"the shapes {a} and {b} do not broadcast")
+        shape.append(y if x == 1 else x)
+    return tuple(shape[::-1])
+
+
+def _linear_shape(x: Shape, weight: Shape) -> Shape:
+    if x[-1] != weight[-1]:
+        raise ModelError(f"a weight of shape {weight} cannot project rows of {x[-1]}")
+    return (*x[:-1], weight[0])
+
+
+def _rms_norm(xp: Any, out: Array, x: Array, weight: Array | None = None, *, eps: float) -> None:
+    xp.multiply(x, x, out=out)
+    xp.divide(x, xp.sqrt(out.sum(axis=-1, keepdims=True) / x.shape[-1] + eps), out=out)
+    if weight is not None:
+        out *= weight
+
+
+def _sigmoid(xp: Any, out: Array, x: Array) -> None:
+    xp.tanh(x * 0.5, out=out)  # unlike exp(-x), this cannot overflow
+    out *= 0.5
+    out += 0.5
+
+
+def _silu(xp: Any, out: Array, x: Array) -> None:
+    half = x * 0.5
+    xp.tanh(half, out=out)
+    out *= half
+    out += half
+
+
+def _gelu(xp: Any, out: Array, x: Array) -> None:
+    slope = math.sqrt(2 / math.pi)
+    xp.tanh((x * x * (0.044715 * slope) + slope) * x, out=out)
+    out += 1.0
+    out *= x
+    out *= 0.5
+
+
+def _concat(xp: Any, out: Array, *pieces: Array) -> None:
+    start = 0
+    for piece in pieces:
+        out[..., start : start + piece.shape[-1]] = piece
+        start += piece.shape[-1]
+
+
+ADD = Op("add", lambda xp, out, a, b: xp.add(a, b, out=out), broadcast)
+SUB = Op("sub", lambda xp, out, a, b: xp.subtract(a, b, out=out), broadcast)
+MUL = Op("mul", lambda xp, out, a, b: xp.multiply(a, b, out=out), broadcast)
+SCALE = Op("scale", lambda xp, out, x, *, by: xp.multiply(x, by, out=out))
+OFFSET = Op("offset", lambda xp, out, x, *, by: xp.add(x, by, out=out))
+EXP = Op("exp", lambda xp, out, x: xp.exp(x, out=out))
+TANH = Op("tanh", lambda xp, out, x: xp.tanh(x, out=out))
+SOFTPLUS = Op("softplus", lambda xp, out, x: xp.logaddexp(x, 0.0, out=out))
+SIGMOID = Op("sigmoid", _sigmoid)
+SILU = Op("silu", _silu)
+GELU = Op("gelu", _gelu)
+RMS_NORM = Op("rms_norm", _rms_norm)
+LINEAR = Op("linear", lambda xp, out, x, weight: xp.matmul(x, weight.T, out=out), _linear_shape)
+ROWS = Op("rows", lambda xp, out, table, rows: table.take(rows, axis=0, out=out), lambda t, rows: (*rows, *t[1:]))
+CONCAT = Op("concat", _concat, lambda *shapes: (*shapes[0][:-1], sum(shape[-1] for shape in shapes)))
+CONTIGUOUS = Op("contiguous", lambda xp, out, x: xp.copyto(out, x))

@@ -1,0 +1,1 @@
+"""The real memories, and the operations over them."""

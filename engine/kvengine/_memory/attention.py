@@ -1,0 +1,57 @@
+"""The ops that write to a KV cache and attend over it."""
+
+from typing import Any
+
+from kvengine._backends.base import Array
+from kvengine._graph.ops import Op
+from kvengine._memory.formats import CacheFormat
+from kvengine._spec.memory import AttentionSpec
+
+
+def _store(xp: Any, cache: Array, values: Array, cells: Array, *, format: CacheFormat) -> None:
+    cache[cells] = format.encode(xp, values)
+
+
+def _attend(
+    xp: Any,
+    out: Array,  # (tokens, heads, value width)
+    q: Array,  # (tokens, heads, key width)
+    k_cache: Array,
+    v_cache: Array,
+    cells: Array,  # only cells that some token sees, so a freed cell is never read
+    mask: Array,  # (tokens, cells), 0 or -inf; empty if every token sees them all
+    *extras: Array,
+    spec: AttentionSpec,
+    format: CacheFormat,
+    has_sinks: bool,
+) -> None:
+    n_tokens, n_head, width = q.shape
+    grouped = (n_tokens, spec.n_head_kv, n_head // spec.n_head_kv)
+    k = format.decode(xp, k_cache.take(cells, axis=0)).transpose(1, 2, 0)[:, None]
+    v = format.decode(xp, v_cache.take(cells, axis=0)).transpose(1, 0, 2)[:, None]
+    scores = xp.matmul(q.reshape(*grouped, width).transpose(1, 2, 0, 3), k)  # (kv heads, group, tokens, cells)
+    scores *= spec.scale
+    if spec.softcap is not None:
+        scores = xp.tanh(scores / spec.softcap) * spec.softcap
+    if spec.slopes is not None:
+        slopes, distances = extras[:2]
+        scores -= slopes.reshape(*grouped[1:], 1, 1) * distances
+    if mask.size:
+        scores += mask
+    top = scores.max(axis=-1, keepdims=True)
+    if has_sinks:
+        sinks = extras[-1].reshape(*grouped[1:], 1, 1)
+        top = xp.maximum(top, sinks)
+    scores -= top
+    xp.exp(scores, out=scores)
+    total = scores.sum(axis=-1, keepdims=True)
+    if has_sinks:
+        total += xp.exp(sinks - top)
+    xp.divide(xp.matmul(scores, v), total, out=out.reshape(*grouped, -1).transpose(1, 2, 0, 3))
+
+
+STORE = Op("store", _store)
+
+
+def attention_op(spec: AttentionSpec) -> Op:
+    return Op("attention", _attend, lambda q, *others: (*q[:2], spec.value_width))

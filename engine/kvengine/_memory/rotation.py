@@ -1,0 +1,42 @@
+"""Rotary positions, in the form `x * cos + x[partner] * sin`, which serves every pairing and slice."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from kvengine._backends.base import Array, HostArray
+from kvengine._graph.ops import Op
+from kvengine._spec.memory import Rope
+
+_PHASES = np.array([0.0, -math.pi / 2]).reshape(2, 1, 1, 1)  # one cosine call gives both tables
+
+
+class Rotation:
+    def __init__(self, rope: Rope, width: int) -> None:
+        n = len(rope.frequencies)
+        first = rope.offset + (2 * np.arange(n) if rope.interleaved else np.arange(n))
+        second = first + (1 if rope.interleaved else n)
+        self.partner = np.arange(width)
+        self.partner[first], self.partner[second] = second, first
+        self._rates = np.zeros(width)
+        self._rates[first], self._rates[second] = np.negative(rope.frequencies), rope.frequencies
+
+    def table(self, positions: HostArray) -> HostArray:
+        """Cosines and sines, as (2, tokens, 1, width). The angles need float64: positions can be large."""
+        table: HostArray = np.cos(positions.reshape(-1, 1, 1) * self._rates + _PHASES).astype(np.float32)
+        return table
+
+
+rotation_for = functools.lru_cache(maxsize=256)(Rotation)
+
+
+def rotate(xp: Any, out: Array, x: Array, table: Array, partner: Array) -> None:
+    turned = x.take(partner, axis=-1)
+    turned *= table[1]
+    xp.multiply(x, table[0], out=out)
+    out += turned
+
+
+ROPE = Op("rope", rotate)

@@ -1,0 +1,1 @@
+"""What an architecture declares: hyperparameters, weights and memory."""

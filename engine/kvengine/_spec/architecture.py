@@ -1,0 +1,43 @@
+"""The interface of an architecture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from kvengine._graph.builder import Graph, Tensor
+from kvengine._spec.hparams import Format, HParams, Source
+from kvengine._spec.memory import MemorySpec
+from kvengine._spec.weights import Weight
+
+P = TypeVar("P", bound=HParams)
+
+
+class Architecture(ABC, Generic[P]):
+    """The engine calls these methods when it loads a model or makes a context, never for a token."""
+
+    name: ClassVar[str]
+    """As GGUF's `general.architecture` spells it."""
+    hf_type: ClassVar[str | None] = None
+    """Hugging Face's `model_type`, if the architecture has that format."""
+    hf_class: ClassVar[str | None] = None
+    hparams: type[P]
+
+    def load_hparams(self, source: Source) -> P:
+        """From GGUF metadata, from a Hugging Face config, or from the tiny values and some overrides."""
+        return self.hparams.read(source)
+
+    @abstractmethod
+    def load_tensors(self, hp: P) -> Iterable[Weight]:
+        """Declare every weight."""
+
+    @abstractmethod
+    def create_memory(self, hp: P) -> MemorySpec:
+        """Declare what each layer remembers."""
+
+    @abstractmethod
+    def build_graph(self, g: Graph, hp: P) -> Tensor:
+        """From `g.tokens()` to the logits."""
+
+    def implied_keys(self, hp: P, format: Format) -> Mapping[str, Any]:
+        """Keys that follow from the hyperparameters. They are written to files, and a file may not contradict them."""
+        return {}

@@ -1,0 +1,96 @@
+"""What each layer remembers. The engine composes its memory from this, and the oracle reads the same."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from kvengine._backends.base import Shape
+from kvengine._errors import ModelError
+
+MemoryKind = Literal["kv", "iswa", "recurrent", "hybrid"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates pair i of a head by its position times `frequencies[i]`."""
+
+    frequencies: tuple[float, ...]
+    interleaved: bool = False
+    """Whether pairs are neighbours. If not, they are half the rotated slice apart."""
+    offset: int = 0
+    """Where the rotated slice starts in the head."""
+
+    @classmethod
+    def of(cls, width: int, base: float, *, stretch: float = 1.0, interleaved: bool = False, offset: int = 0) -> "Rope":
+        return cls(tuple(base ** (-i / width) / stretch for i in range(0, width, 2)), interleaved, offset)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A token sees the last `size` positions, its own included; if `chunked`, its own block of `size` positions."""
+
+    size: int
+    chunked: bool = False
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    layer: int
+    n_head_kv: int
+    key_width: int
+    value_width: int
+    scale: float
+    """Multiplies the scores."""
+    rope: Rope | None = None
+    window: Window | None = None
+    softcap: float | None = None
+    """Scores become `softcap * tanh(score / softcap)`."""
+    slopes: tuple[float, ...] | None = None
+    """ALiBi: each query head's score falls by its slope for each position of distance."""
+    source: int | None = None
+    """An earlier layer whose keys and values this one reads, instead of having its own."""
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent state, which starts as zeros."""
+
+    layer: int
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class MemorySpec:
+    attention: tuple[AttentionSpec, ...] = ()
+    states: tuple[StateSpec, ...] = ()
+    n_positions: int = 2**31 - 1
+    """Positions must stay below this: the length of a learned table, if there is one."""
+    compose: Callable[[Any], Sequence[Any]] | None = None
+    """A user's own memory: given a `MemorySetup`, it returns the `MemoryPart`s."""
+
+    def __post_init__(self) -> None:
+        own = {spec.layer: spec for spec in self.attention if spec.source is None}
+        for spec in self.attention:
+            if spec.source is not None and (spec.source not in own or own[spec.source].window != spec.window):
+                raise ModelError(
+                    f"layer {spec.layer} reads the keys of layer {spec.source}, which must be loaded, "
+                    "have keys of its own and have the same window"
+                )
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        return tuple(dict.fromkeys(spec.window for spec in self.attention if spec.window))
+
+    @property
+    def kind(self) -> MemoryKind:
+        if self.states:
+            return "hybrid" if self.attention else "recurrent"
+        return "iswa" if self.windows else "kv"
+
+    def only(self, layers: Collection[int]) -> "MemorySpec":
+        return replace(
+            self,
+            attention=tuple(spec for spec in self.attention if spec.layer in layers),
+            states=tuple(spec for spec in self.states if spec.layer in layers),
+        )

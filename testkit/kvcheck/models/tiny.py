@@ -1,0 +1,24 @@
+"""Building a tiny model."""
+
+import functools
+from typing import Any
+
+from kvcheck.models.weights import random_values
+from kvengine import Model, ModelError
+from kvengine.ext import Architecture, HParams, Source, find_architecture
+
+
+def tiny_model(arch: str, seed: int = 0, **hparams: Any) -> Model:
+    """A model of this architecture, with its smallest meaningful hyperparameters except those given.
+
+    The same arguments give the same bytes everywhere.
+    """
+    if type(seed) is not int:
+        raise ModelError(f"the seed must be a whole number, not {seed!r}")
+    architecture = find_architecture(arch)
+    return _build(architecture, architecture.load_hparams(Source(hparams)), seed)
+
+
+@functools.lru_cache(maxsize=32)
+def _build(architecture: Architecture[Any], hparams: HParams, seed: int) -> Model:
+    return Model(architecture, hparams, lambda weight: random_values(weight, seed))

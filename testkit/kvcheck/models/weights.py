@@ -1,0 +1,37 @@
+"""Random weights that make cache faults visible.
+
+The usual N(0, 0.02) leaves a layer's output tiny beside its input, so a wrong key barely reaches the logits. Here
+every projection keeps the variance of its input, and states forget slowly.
+
+The values come from SHAKE-128 and exactly rounded arithmetic, so no NumPy version or platform changes a byte.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+
+from kvengine.ext import HostArray, Role, Weight
+
+
+def random_values(weight: Weight, seed: int) -> HostArray:
+    stream = hashlib.shake_128(f"{seed}:{weight.name}".encode()).digest(2 * math.prod(weight.shape))
+    uniform = np.frombuffer(stream, "<i2").astype(np.float32).reshape(weight.shape)  # from -2**15 to 2**15
+    centre, radius = _range(weight)
+    values: HostArray = uniform * np.float32(weight.gain * radius / 2**15) + np.float32(weight.gain * centre)
+    return values
+
+
+def _range(weight: Weight) -> tuple[float, float]:
+    """The centre and the radius. A radius of sqrt(3) gives a variance of one."""
+    match weight.role:
+        case Role.EMBEDDING:
+            return 0.0, math.sqrt(3)
+        case Role.PROJECTION:
+            return 0.0, math.sqrt(3 / weight.shape[-1])
+        case Role.NORM:
+            return 1.0, 0.25
+        case Role.BIAS:
+            return 0.0, 0.25
+        case Role.DECAY:
+            return -0.06, 0.05  # half-lives of about 8 to 90 tokens
