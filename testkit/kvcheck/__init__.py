@@ -1,0 +1,85 @@
+"""Property-based tests for the memory caches of language-model engines.
+
+Names are imported on first use, because pytest loads the plugin on every run.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvcheck.api import CheckFailed as CheckFailed
+    from kvcheck.api import check as check
+    from kvcheck.api import find_faults as find_faults
+    from kvcheck.api import replay as replay
+    from kvcheck.cases.case import Case as Case
+    from kvcheck.cases.case import ContextOptions as ContextOptions
+    from kvcheck.cases.files import format_case as format_case
+    from kvcheck.cases.files import load_case as load_case
+    from kvcheck.cases.files import parse_case as parse_case
+    from kvcheck.cases.files import save_case as save_case
+    from kvcheck.cases.ops import Clear as Clear
+    from kvcheck.cases.ops import Decode as Decode
+    from kvcheck.cases.ops import Feed as Feed
+    from kvcheck.cases.ops import Load as Load
+    from kvcheck.cases.ops import Op as Op
+    from kvcheck.cases.ops import Save as Save
+    from kvcheck.cases.ops import SeqAdd as SeqAdd
+    from kvcheck.cases.ops import SeqCp as SeqCp
+    from kvcheck.cases.ops import SeqDiv as SeqDiv
+    from kvcheck.cases.ops import SeqKeep as SeqKeep
+    from kvcheck.cases.ops import SeqRm as SeqRm
+    from kvcheck.errors import CaseError as CaseError
+    from kvcheck.errors import Unsupported as Unsupported
+    from kvcheck.errors import UsageError as UsageError
+    from kvcheck.fuzz.findings import Finding as Finding
+    from kvcheck.fuzz.outcome import Failure as Failure
+    from kvcheck.fuzz.outcome import Kind as Kind
+    from kvcheck.fuzz.outcome import Outcome as Outcome
+    from kvcheck.fuzz.outcome import Status as Status
+    from kvcheck.fuzz.run import run_case as run_case
+    from kvcheck.fuzz.search import Result as Result
+    from kvcheck.fuzz.strategies import cases as cases
+    from kvcheck.models.tiny import tiny_model as tiny_model
+    from kvcheck.oracle.contract import Duty as Duty
+    from kvcheck.oracle.contract import Verdict as Verdict
+    from kvcheck.oracle.history import History as History
+    from kvcheck.oracle.tolerance import Arithmetic as Arithmetic
+    from kvcheck.targets.engine import EngineTarget as EngineTarget
+    from kvcheck.targets.protocol import CannotShift as CannotShift
+    from kvcheck.targets.protocol import Capabilities as Capabilities
+    from kvcheck.targets.protocol import Rule as Rule
+    from kvcheck.targets.protocol import Session as Session
+    from kvcheck.targets.protocol import Target as Target
+    from kvengine import Refused as Refused
+
+_EXPORTS = {
+    "kvcheck.api": "CheckFailed check find_faults replay",
+    "kvcheck.cases.case": "Case ContextOptions",
+    "kvcheck.cases.files": "format_case load_case parse_case save_case",
+    "kvcheck.cases.ops": "Clear Decode Feed Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
+    "kvcheck.errors": "CaseError Unsupported UsageError",
+    "kvcheck.fuzz.findings": "Finding",
+    "kvcheck.fuzz.outcome": "Failure Kind Outcome Status",
+    "kvcheck.fuzz.run": "run_case",
+    "kvcheck.fuzz.search": "Result",
+    "kvcheck.fuzz.strategies": "cases",
+    "kvcheck.models.tiny": "tiny_model",
+    "kvcheck.oracle.contract": "Duty Verdict",
+    "kvcheck.oracle.history": "History",
+    "kvcheck.oracle.tolerance": "Arithmetic",
+    "kvcheck.targets.engine": "EngineTarget",
+    "kvcheck.targets.protocol": "CannotShift Capabilities Rule Session Target",
+    "kvengine": "Refused",
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+if not TYPE_CHECKING:  # type checkers use the imports above, and so can catch a wrong name
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'kvcheck' has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

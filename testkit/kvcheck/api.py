@@ -1,0 +1,82 @@
+"""Checking a target from Python."""
+
+import os
+from typing import Any
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.files import format_case, load_case
+from kvcheck.errors import UsageError
+from kvcheck.fuzz.outcome import Outcome
+from kvcheck.fuzz.runner import TIMEOUT, Runner
+from kvcheck.fuzz.search import Budget, Result, Search
+from kvcheck.report.text import describe_failure
+from kvcheck.targets.choice import TargetChoice
+from kvcheck.targets.protocol import Target
+
+PathLike = str | os.PathLike[str]
+
+
+class CheckFailed(AssertionError):
+    """Holds the shrunk `case`, and the whole `result`."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+        self.case = result.findings[0].case
+        reports = [
+            f"{describe_failure(f.case, f.outcome)}\n\nSave this for `kvcheck replay`:\n{format_case(f.case)}"
+            for f in result.findings
+        ]
+        super().__init__("\n".join(reports))
+
+
+def find_faults(
+    target: Target | str,
+    arch: str,
+    *,
+    seed: int = 0,
+    examples: int | None = None,
+    time: float | None = None,
+    max_findings: int = 20,
+    backend: str = "cpu",
+    lib: PathLike | None = None,
+    jobs: int = 1,
+    timeout: float = TIMEOUT,
+    **fixed: Any,
+) -> Result:
+    """Fuzz one architecture. Further keywords fix hyperparameters and context options that would be drawn."""
+    budget = Budget(seed=seed, examples=examples, seconds=time, max_findings=max_findings)
+    with Runner(_chosen(target, backend, lib), jobs=jobs, timeout=timeout) as runner:
+        return Search(runner, arch, budget, fixed).run()
+
+
+def check(target: Target | str, arch: str, **options: Any) -> Result:
+    """Fuzz until the first finding, and raise it as an `AssertionError`. The options are those of `find_faults`."""
+    __tracebackhide__ = True
+    result = find_faults(target, arch, **{"max_findings": 1, **options})
+    if result.findings:
+        raise CheckFailed(result)
+    if result.verdict == "skipped":
+        raise UsageError(f"nothing was checked on {result.arch}: {next(iter(result.unsupported), 'no decode ran')}")
+    return result
+
+
+def replay(
+    case: Case | PathLike,
+    target: Target | str = "engine",
+    *,
+    backend: str = "cpu",
+    lib: PathLike | None = None,
+    timeout: float = TIMEOUT,
+) -> Outcome:
+    """Run a case or a case file, then probe every live sequence."""
+    loaded = case if isinstance(case, Case) else load_case(case)
+    with Runner(_chosen(target, backend, lib), timeout=timeout) as runner:
+        return runner.run(loaded)
+
+
+def _chosen(target: Target | str, backend: str, lib: PathLike | None) -> Target | TargetChoice:
+    if isinstance(target, str):
+        return TargetChoice(target, backend, None if lib is None else os.fspath(lib))
+    if backend != "cpu" or lib is not None:
+        raise UsageError("backend and lib apply to a target that is given by name")
+    return target() if isinstance(target, type) else target

@@ -1,0 +1,1 @@
+"""Cases: plain data that says what to do to a memory."""

@@ -1,0 +1,52 @@
+"""A case: a tiny model, the options of a context, and operations."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvcheck.cases.ops import Op
+from kvcheck.models.tiny import tiny_model
+from kvengine import MemoryOptions, Model, OptionError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextOptions(MemoryOptions):
+    """A target ignores the options that it does not have."""
+
+    flash_attn: bool = False
+    poison: bool = False
+    n_gpu_layers: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("flash_attn", "poison"):
+            if type(getattr(self, name)) is not bool:
+                raise OptionError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        if self.n_gpu_layers is not None and (type(self.n_gpu_layers) is not int or self.n_gpu_layers < 0):
+            raise OptionError(f"n_gpu_layers must be a whole number from 0, or null, not {self.n_gpu_layers!r}")
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
+
+
+OPTION_NAMES = tuple(option.name for option in dataclasses.fields(ContextOptions))
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The hyperparameters, and the context options."""
+    options = {name: value for name, value in settings.items() if name in OPTION_NAMES}
+    return {name: value for name, value in settings.items() if name not in options}, options
+
+
+@dataclass(frozen=True)
+class Case:
+    arch: str
+    ops: tuple[Op, ...]
+    model: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments of `tiny_model`: the seed and hyperparameters."""
+    context: ContextOptions = field(default_factory=ContextOptions)
+
+    def build_model(self) -> Model:
+        return tiny_model(self.arch, **self.model)

@@ -1,0 +1,35 @@
+"""Reading KEY=VALUE arguments."""
+
+import json
+from typing import Any
+
+from kvcheck.errors import UsageError
+
+
+def split_pairs(pairs: list[str] | None, flag: str) -> dict[str, str]:
+    values = {}
+    for pair in pairs or ():
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not (key and equals and value):
+            raise UsageError(f"{flag} takes two parts joined by '=', not {pair!r}")
+        values[key] = value
+    return values
+
+
+def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
+    """A value is JSON, numbers joined by commas, or a word."""
+    settings = {
+        key.lower().replace("-", "_"): _value(text.lower()) for key, text in split_pairs(pairs, "--set").items()
+    }
+    if "arch" in settings:
+        raise UsageError("the architecture is an argument of its own, and not for --set")
+    return settings
+
+
+def _value(text: str) -> Any:
+    for spelling in (text, f"[{text}]"):
+        try:
+            return json.loads(spelling)
+        except (ValueError, RecursionError):
+            continue
+    return text

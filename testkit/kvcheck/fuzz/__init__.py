@@ -1,0 +1,1 @@
+"""Running cases: drawing, judging, shrinking and grouping."""

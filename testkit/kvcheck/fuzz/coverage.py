@@ -1,0 +1,39 @@
+"""The states that matter, and whether a step reached them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from kvcheck.cases.ops import Decode, Load, Op, SeqRm
+from kvcheck.oracle.contract import edited, room
+from kvcheck.oracle.history import History
+from kvengine.ext import MemorySpec
+
+SHARED, HOLES, EVICTED, FULL = "shared cells", "holes", "evicted window", "full cache"
+SHIFT_RESTORE, REWIND, LONG = "shift, restore", "rewind", "over 256 tokens"
+STATES = (SHARED, HOLES, EVICTED, FULL, SHIFT_RESTORE, REWIND, LONG)
+
+
+def possible_states(spec: MemorySpec) -> list[str]:
+    return [s for s in STATES if (s != EVICTED or spec.windows) and (s != FULL or spec.attention)]
+
+
+def reached(before: History, op: Op, after: History, lowest: Sequence[int]) -> Iterator[str]:
+    """By an accepted operation. `lowest` is the target's `seq_pos_min` for each sequence, if it tells."""
+    spec, live = after.model.memory_spec, [s for s in after.seqs if s.entries]
+    records = [entry.record for s in live for entry in s.entries]
+    if (after.options.kv_unified or spec.states) and len(set(records)) < len(records):
+        yield SHARED
+    if isinstance(op, SeqRm) and any(b.record.depth > a.record.depth + 1 for s in live for a, b in pairwise(s.entries)):
+        yield HOLES
+    if spec.windows and any(s.entries and low > s.entries[0].pos for s, low in zip(after.seqs, lowest, strict=False)):
+        yield EVICTED
+    if spec.attention and room(after) == 0:
+        yield FULL
+    if isinstance(op, Load) and any(s.n_shifts for s in (after.seqs if op.seq is None else [after.seqs[op.seq]])):
+        yield SHIFT_RESTORE
+    if any(
+        new.entries and new.entries[-1].record is not old.entries[-1].record for old, new in edited(before, op, after)
+    ):
+        yield REWIND
+    if isinstance(op, Decode) and len(records) > 256:
+        yield LONG

@@ -1,0 +1,196 @@
+"""Choosing the next operations from the history, so that they hit live positions and edges."""
+
+from collections.abc import Callable
+
+from kvcheck.cases.ops import Clear, Decode, Feed, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
+from kvcheck.fuzz.dice import Dice
+from kvcheck.oracle.contract import room
+from kvcheck.oracle.history import History
+
+
+class Moves:
+    """Each public method makes one operation, or the few that a real workload uses together."""
+
+    def __init__(self, history: History, dice: Dice) -> None:
+        self._history = history
+        self._dice = dice
+        self._seq = dice.pick(history.live() or [0])
+        """The live sequence that the move is about."""
+        self._positions = [entry.pos for entry in history.seqs[self._seq].entries] or [0]
+
+    def decode(self) -> list[Op]:
+        dice, n_seq = self._dice, len(self._history.seqs)
+        first = self._any_seq() if dice.one_in(3) else self._seq
+        step = dice.pick((1, -1))
+        seqs = [(first + step * i) % n_seq for i in range(min(dice.pick((1, 1, 1, 1, 2, 2, 4)), n_seq))]
+        feeds = tuple(self._feed((seq,)) for seq in seqs)
+        return [Decode(feeds, dice.pick(("all",) * 12 + ("last", "last", "none")), len(feeds) > 1 and dice.one_in(2))]
+
+    def fill(self) -> list[Op]:
+        """Up to the capacity, or just short of it, or just past it."""
+        n = room(self._history, [self._seq]) + self._dice.pick((0, 0, -1, -3, 1, 2))
+        return [self._decode(self._seq, min(max(n, 1), 330))]
+
+    def share(self) -> list[Op]:
+        """Tokens for two sequences at once, which may then part within the batch."""
+        other = self._other()
+        if other == self._seq:
+            return self.decode()
+        feeds = [self._feed(tuple(sorted((self._seq, other))))]
+        feeds += [self._feed((other,))._replace(start=None)] if self._dice.one_in(3) else []
+        return [SeqCp(self._seq, other), Decode(tuple(feeds))]
+
+    def remove(self) -> list[Op]:
+        return [SeqRm(None if self._dice.one_in(8) else self._seq, *self._range())]
+
+    def copy(self) -> list[Op]:
+        whole = not self._dice.one_in(3)
+        dst = self._seq if self._dice.one_in(12) else self._other()
+        return [SeqCp(self._seq, dst, *((None, None) if whole else self._range()))]
+
+    def keep(self) -> list[Op]:
+        return [SeqKeep(self._any_seq() if self._dice.one_in(4) else self._seq)]
+
+    def clear(self) -> list[Op]:
+        return [Clear()]
+
+    def shift(self) -> list[Op]:
+        dice, positions = self._dice, self._positions
+        i = positions.index(dice.pick(positions))
+        gap = positions[i] - (positions[i - 1] + 1 if i else 0)
+        if i and dice.one_in(5):  # the head, instead of the tail
+            return [SeqAdd(self._seq, dice.pick((gap or 1, 1, -positions[0] or 1)), None, positions[i])]
+        delta = dice.pick((1, -gap or 2, -gap or 3, -1, -gap - 1, 7, 40))
+        return [SeqAdd(self._seq, delta, positions[i] if i or dice.one_in(2) else None)]
+
+    def divide(self) -> list[Op]:
+        p1 = None if self._dice.one_in(2) else self._edge()
+        return [SeqDiv(self._seq, self._dice.pick((2, 2, 3, 4)), self._edge() if self._dice.one_in(5) else None, p1)]
+
+    def save(self) -> list[Op]:
+        return [Save(None if self._dice.one_in(4) else self._seq, self._dice.below(2))]
+
+    def load(self) -> list[Op]:
+        slots = self._history.slots
+        if not slots:
+            return self.save()
+        slot = self._dice.pick(sorted(slots))
+        return [Load(None if isinstance(slots[slot], tuple) else self._any_seq(), slot)]
+
+    def mistake(self) -> list[Op]:
+        """Something that must be refused, often after valid work in the same call."""
+        dice, seq, n_seq = self._dice, self._seq, len(self._history.seqs)
+        good = self._feed((seq,))
+        other = (self._other() if n_seq > 1 else n_seq,)
+        bad_token = dice.pick((self._history.model.hparams.n_vocab, -1))
+        whole = None if dice.one_in(3) else seq
+        bad_arguments: list[Op] = [
+            SeqRm(n_seq),
+            SeqCp(seq, n_seq),
+            SeqKeep(-1),
+            Save(n_seq),
+            SeqDiv(seq, 0),
+            SeqRm(seq, -1),
+        ]
+        damaged: list[Op] = [
+            Save(whole),
+            Load(None if whole is None else self._any_seq(), 0, dice.pick((1, 100, 1000))),
+        ]
+        mistakes: list[list[Op]] = [
+            [Decode((good._replace(tokens=(*good.tokens, bad_token)),))],
+            [Decode((good, Feed((n_seq,), (1,))))],
+            [Decode((good._replace(start=self._positions[-1] + dice.pick((0, 2))),))],
+            [Decode((good, Feed(other, (1,), -1)))],
+            [Decode((Feed((seq, *other), (1,)),))],
+            [dice.pick(bad_arguments)],
+            [SeqAdd(seq, dice.pick((-self._positions[-1] - 1, 50, -3)), *self._range())],
+            [Save(seq), Load(None)],
+            damaged,
+            damaged,
+        ]
+        return dice.pick(mistakes)
+
+    def context_shift(self) -> list[Op]:
+        p0 = self._dice.pick(self._positions[:4])
+        n = 1 + self._dice.below(max((self._positions[-1] - p0) // 2, 1))
+        return [SeqRm(self._seq, p0, p0 + n), SeqAdd(self._seq, -n, p0 + n)]
+
+    def prompt_reuse(self) -> list[Op]:
+        other = self._other()
+        return [SeqCp(self._seq, other), SeqRm(other, self._edge()), self._decode(other, self._length())]
+
+    def speculate(self) -> list[Op]:
+        n, end = 2 + self._dice.below(4), self._history.seqs[self._seq].next_pos
+        return [self._decode(self._seq, n), SeqRm(self._seq, end + self._dice.below(n)), self._decode(self._seq, 1)]
+
+    def beam(self) -> list[Op]:
+        seqs = range(len(self._history.seqs))
+        forks = [SeqCp(self._seq, seq) for seq in seqs if seq != self._seq]
+        return [*forks, Decode(tuple(self._feed((seq,), 1) for seq in seqs)), SeqCp(self._any_seq(), self._any_seq())]
+
+    def swap_slot(self) -> list[Op]:
+        slot = self._dice.below(2)
+        shift = self.shift() if self._dice.one_in(2) else []
+        return [*shift, Save(self._seq, slot), SeqRm(self._seq), Load(self._any_seq(), slot)]
+
+    def self_extend(self) -> list[Op]:
+        end = self._dice.pick(self._positions) + 1
+        return [SeqDiv(self._seq, 2, None, end), SeqAdd(self._seq, (end - 1) // 2 + 1 - end, end)]
+
+    def _any_seq(self) -> int:
+        return self._dice.below(len(self._history.seqs))
+
+    def _other(self) -> int:
+        return self._dice.pick([seq for seq in range(len(self._history.seqs)) if seq != self._seq] or [self._seq])
+
+    def _decode(self, seq: int, n: int) -> Decode:
+        return Decode((self._feed((seq,), n)._replace(start=None),))
+
+    def _feed(self, seqs: tuple[int, ...], n: int | None = None) -> Feed:
+        free = n is None and not any(self._history.seqs[seq].entries for seq in seqs)
+        start = self._dice.pick((1, 5, 250)) if free and self._dice.one_in(6) else None
+        return Feed(seqs, self._dice.tokens(n or self._length(), self._history.model.hparams.n_vocab), start)
+
+    def _length(self) -> int:
+        """Mostly short; otherwise at the edge of a micro-batch or a window."""
+        sizes = [window.size for window in self._history.model.memory_spec.windows if window.size <= 64]
+        edges = [min(self._history.options.n_ubatch, 8), *sizes, *(2 * size for size in sizes)]
+        if self._dice.one_in(4):
+            return max(self._dice.pick(edges) + self._dice.pick((0, 1, -1)), 1)
+        return self._dice.pick((1, 1, 1, 2, 2, 3, 4, 5, 7))
+
+    def _edge(self) -> int:
+        first, last = self._positions[0], self._positions[-1]
+        windows = [last + 1 - window.size for window in self._history.model.memory_spec.windows]
+        depth = self._history.options.n_rollback
+        anywhere = self._dice.pick(self._positions)
+        edges = (anywhere, anywhere, anywhere, last, last - 1, last + 1, last - depth, first, first + 1, last + 9)
+        return max(self._dice.pick((*edges, *windows)), 0)
+
+    def _range(self) -> tuple[int | None, int | None]:
+        a, b = sorted((self._edge(), self._edge()))
+        return self._dice.pick(((a, a + 1), (a, b), (a, b), (b, None), (b, None), (None, a), (None, None), (b, a)))
+
+
+Move = Callable[[Moves], list[Op]]
+
+EDITS: tuple[tuple[Move, int], ...] = (
+    (Moves.remove, 6),
+    (Moves.copy, 5),
+    (Moves.shift, 5),
+    (Moves.divide, 2),
+    (Moves.save, 2),
+    (Moves.load, 3),
+    (Moves.keep, 1),
+    (Moves.clear, 1),
+    (Moves.share, 1),
+    (Moves.fill, 1),
+    (Moves.mistake, 2),
+    (Moves.context_shift, 2),
+    (Moves.prompt_reuse, 1),
+    (Moves.speculate, 2),
+    (Moves.beam, 1),
+    (Moves.swap_slot, 2),
+    (Moves.self_extend, 1),
+)
+"""Every move but a plain decode, with its weight."""

@@ -1,0 +1,75 @@
+"""What running a case showed."""
+
+import enum
+from dataclasses import dataclass
+
+from kvcheck.cases.ops import Op
+
+
+class Kind(enum.StrEnum):
+    WRONG_LOGITS = "wrong logits"
+    WRONG_SHAPE = "wrong shape"
+    WRONG_BOUNDS = "wrong bounds"
+    WRONG_REFUSAL = "wrong refusal"
+    MISSING_REFUSAL = "missing refusal"
+    EXCEPTION = "exception"
+    CRASH = "crash"
+    HANG = "hang"
+
+
+class Status(enum.StrEnum):
+    ACCEPTED = "accepted"
+    REFUSED = "refused"
+    NOT_SENT = "not sent"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Op
+    status: Status
+    note: str = ""
+    probe: bool = False
+    """Whether it is one of the steps that follow the case's own."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    message: str
+    details: str = ""
+    """A traceback, or what the engine wrote to stderr."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    n_ops: int = 0
+    """Operations sent to the target and judged, probes included."""
+    n_decodes: int = 0
+    """Those of them whose logits were compared."""
+    n_near_ties: int = 0
+    """Rows of logits left out, because rounding could have changed the choice of experts."""
+    error: float = 0.0
+    tolerance: float = 0.0
+    """With `error`, of the row that came nearest to its tolerance."""
+
+    @property
+    def ratio(self) -> float:
+        return self.error / self.tolerance if self.tolerance else 0.0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        worst = other if other.ratio > self.ratio or not self.tolerance else self
+        counts = (self.n_ops + other.n_ops, self.n_decodes + other.n_decodes, self.n_near_ties + other.n_near_ties)
+        return Tally(*counts, worst.error, worst.tolerance)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: tuple[Step, ...] = ()
+    """If there is a failure, it is in the last. None were run if the context could not be opened."""
+    failure: Failure | None = None
+    tally: Tally = Tally()
+    reached: frozenset[str] = frozenset()
+    """Which of the states that matter the memory has been in."""
+    unsupported: str | None = None
+    """Why the target could not run the case at all."""

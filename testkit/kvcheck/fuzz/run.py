@@ -1,0 +1,184 @@
+"""Running one case against a target, and judging every step. Fuzzing, shrinking and replay all come through here."""
+
+import dataclasses
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.ops import Decode, Feed, Load, Op, SeqRm, batch_order, wants_logits
+from kvcheck.errors import Unsupported, UsageError
+from kvcheck.fuzz import coverage
+from kvcheck.fuzz.outcome import Failure, Kind, Outcome, Status, Step, Tally
+from kvcheck.oracle.contract import NO_ROOM, Duty, Verdict, judge, pos_min_range
+from kvcheck.oracle.history import Entry, History
+from kvcheck.oracle.reference import reference_logits
+from kvcheck.oracle.tolerance import relative_errors, tolerance
+from kvcheck.targets.driver import Driver
+from kvcheck.targets.protocol import CannotShift, Capabilities, Target
+from kvengine import Refused
+from kvengine.ext import HostArray
+
+PROBE_TOKENS = (1, 101, 201)
+"""Several, because one token can happen to ignore the wrong key."""
+
+Watcher = Callable[[Step], None]
+"""Told of each step before it is sent, as failed, and again once it has been judged."""
+
+
+class _Failed(Exception):
+    def __init__(self, kind: Kind, message: str, details: str = "") -> None:
+        self.failure = Failure(kind, message, details)
+
+
+def run_case(target: Target, case: Case, watch: Watcher = lambda step: None) -> Outcome:
+    """Run the case's operations in this process, then probe every live sequence."""
+    model = case.build_model()
+    capabilities = target.capabilities(model, case.context)
+    try:
+        driver = Driver(target.open(model, case.context), capabilities)
+    except Unsupported as reason:
+        return Outcome(unsupported=str(reason))
+    except UsageError:
+        raise
+    except Exception as error:
+        return Outcome(failure=_raised(error).failure)
+    run = _Run(driver, capabilities, History.empty(model, case.context), watch)
+    failure = None
+    try:
+        for op in case.ops:
+            run.step(op)
+        run.probe()
+    except _Failed as failed:
+        failure = failed.failure
+    finally:
+        driver.close()
+    return Outcome(tuple(run.steps), failure, run.tally, frozenset(run.reached))
+
+
+class _Run:
+    def __init__(self, driver: Driver, capabilities: Capabilities, history: History, watch: Watcher) -> None:
+        self.steps: list[Step] = []
+        self.tally = Tally()
+        self.reached: set[str] = set()
+        self._driver = driver
+        self._capabilities = capabilities
+        self._history = history
+        self._watch = watch
+
+    def probe(self) -> None:
+        """Only at the end: a decode flushes pending work, and would hide the faults in it."""
+        tokens = tuple(token % self._history.model.hparams.n_vocab for token in PROBE_TOKENS)
+        live = self._history.live()
+        refused = [seq for seq in live if not self.step(Decode((Feed((seq,), tokens),)), probe=True)]
+        for seq in [seq for seq in live if seq not in refused] if refused else ():
+            self.step(SeqRm(seq), probe=True)
+        for seq in refused:  # the cache was full: give up what it takes to try one token
+            one = Decode((Feed((seq,), tokens[:1]),))
+            if not self.step(one, probe=True):
+                self.step(SeqRm(seq, None, self._history.seqs[seq].entries[0].pos + 1), probe=True)
+                self.step(one, probe=True)
+            self.step(SeqRm(seq), probe=True)
+
+    def step(self, op: Op, *, probe: bool = False) -> bool:
+        """Whether the target accepted the operation."""
+        self.steps.append(Step(op, Status.FAILED, probe=probe))
+        self._watch(self.steps[-1])
+        status, note = self._try(op)
+        self.steps[-1] = dataclasses.replace(self.steps[-1], status=status, note=note)
+        self._watch(self.steps[-1])
+        return status is Status.ACCEPTED
+
+    def _try(self, op: Op) -> tuple[Status, str]:
+        before = self._history
+        if isinstance(op, Load) and op.slot not in before.slots:
+            return Status.NOT_SENT, "nothing was saved in this slot"
+        verdict = judge(before, op)
+        if objection := self._capabilities.objection(before, op, verdict):
+            return Status.NOT_SENT, objection
+        self.tally += Tally(n_ops=1)
+        try:
+            result = _guarded(self._driver.send, before, op)
+        except Refused as refusal:
+            self._check_refusal(op, verdict, refusal)
+            self._check_bounds(" after the refusal")
+            return Status.REFUSED, str(refusal)
+        if verdict.duty is Duty.MUST_REFUSE:
+            raise _Failed(Kind.MISSING_REFUSAL, f"{op.name} was accepted, although {verdict.reason}")
+        self._history = verdict.after
+        if isinstance(op, Decode):
+            self._check_logits(before, op, result)
+        self.reached.update(coverage.reached(before, op, self._history, self._check_bounds()))
+        return Status.ACCEPTED, ""
+
+    def _check_refusal(self, op: Op, verdict: Verdict, refusal: Refused) -> None:
+        if verdict.reason == NO_ROOM:
+            self.reached.add(coverage.FULL)
+        if verdict.duty is not Duty.MUST_ACCEPT or (
+            isinstance(refusal, CannotShift) and op.name in ("seq_add", "seq_div")
+        ):
+            return
+        if not any(rule.applies(self._history, op, verdict) for rule in self._capabilities.refusals):
+            raise _Failed(Kind.WRONG_REFUSAL, f"{op.name} must be accepted here, but was refused: {refusal}")
+
+    def _check_bounds(self, when: str = "") -> list[int]:
+        lowest = []
+        for seq, (low, high) in enumerate(_guarded(self._driver.bounds, len(self._history.seqs))):
+            first, last = pos_min_range(self._history, seq)
+            highest = self._history.seqs[seq].next_pos - 1
+            if high != highest:
+                raise _Failed(Kind.WRONG_BOUNDS, f"seq_pos_max({seq}) is {high}{when}, and should be {highest}")
+            if not first <= low <= last:
+                wanted = first if first == last else f"from {first} to {last}"
+                raise _Failed(Kind.WRONG_BOUNDS, f"seq_pos_min({seq}) is {low}{when}, and should be {wanted}")
+            lowest.append(low)
+        return lowest
+
+    def _check_logits(self, before: History, op: Decode, result: Any) -> None:
+        after, model = self._history, before.model
+        lengths = [len(sequence.entries) for sequence in before.seqs]
+        computed: dict[tuple[Entry, ...], HostArray] = {}
+        rows: dict[tuple[int, int], tuple[int, Entry, HostArray, float]] = {}
+        for i, feed in enumerate(op.feeds):
+            for seq in feed.seqs:
+                entries, start = after.seqs[seq].entries, lengths[seq]
+                lengths[seq] += len(feed.tokens)
+                new = entries[start : lengths[seq]]
+                if new not in computed:
+                    computed[new] = reference_logits(model, entries[:start], new)
+                allowed = tolerance(after, after.seqs[seq], self._capabilities.arithmetic)
+                for j, entry in enumerate(new):
+                    rows.setdefault((i, j), (seq, entry, computed[new][j], allowed))
+        wanted = [rows[place] for place in batch_order(op) if wants_logits(op, *place)]
+
+        got, shape = np.asarray(result), (len(wanted), model.hparams.n_vocab)
+        if got.shape != shape and (wanted or got.size):
+            raise _Failed(Kind.WRONG_SHAPE, f"the logits have the shape {got.shape}, and should have {shape}")
+        errors = relative_errors(got, np.array([row[2] for row in wanted])) if wanted else ()
+        judged = [(error, *row) for error, row in zip(errors, wanted, strict=True) if row[1].record.margin > row[3]]
+        worst = max(judged, key=lambda row: row[0] / row[4], default=None)
+        self.tally += Tally(n_near_ties=len(wanted) - len(judged))
+        if worst is not None:
+            error, seq, entry, _, allowed = worst
+            self.tally += Tally(n_decodes=1, error=float(error), tolerance=allowed)
+            if error > allowed:
+                where = f"sequence {seq} at position {entry.pos}"
+                raise _Failed(
+                    Kind.WRONG_LOGITS, f"the logits of {where} are off by {error:.2g} (tolerance {allowed:.2g})"
+                )
+
+
+def _guarded(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Only what the target raises is a failure. A fault of the harness must surface as one."""
+    try:
+        return call(*arguments)
+    except (Refused, UsageError):
+        raise
+    except Exception as error:
+        raise _raised(error) from None
+
+
+def _raised(error: Exception) -> _Failed:
+    return _Failed(Kind.EXCEPTION, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))

@@ -1,0 +1,65 @@
+"""Where cases run: in this process, or in one or more workers."""
+
+import queue
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from kvcheck.cases.case import Case
+from kvcheck.errors import UsageError
+from kvcheck.fuzz.outcome import Outcome
+from kvcheck.fuzz.run import run_case
+from kvcheck.fuzz.worker import Worker
+from kvcheck.targets.choice import TargetChoice
+from kvcheck.targets.protocol import Target
+
+TIMEOUT = 60.0
+
+
+class Runner:
+    """Use it in a `with` block, which ends its workers. A target that says `isolated = True` always gets one."""
+
+    def __init__(self, target: Target | TargetChoice, *, jobs: int = 1, timeout: float = TIMEOUT) -> None:
+        if not isinstance(target, Target | TargetChoice):
+            raise UsageError(f"{target!r} is not a target: it needs name, capabilities and open")
+        self.target = target.make() if isinstance(target, TargetChoice) else target
+        self._workers: list[Worker] = []
+        if jobs > 1 or getattr(self.target, "isolated", False):
+            if not isinstance(target, TargetChoice):
+                raise UsageError("to run in worker processes, a target must be named as 'module:attribute'")
+            self._workers = [Worker(target, timeout) for _ in range(jobs)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(jobs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+    def run(self, case: Case) -> Outcome:
+        if not self._workers:
+            return run_case(self.target, case)
+        worker = self._idle.get()
+        try:
+            return worker.run(case)
+        finally:
+            self._idle.put(worker)
+
+    def run_all(self, cases: Iterable[Case]) -> Iterator[tuple[Case, Outcome]]:
+        """In order, whatever the number of jobs."""
+        if len(self._workers) < 2:
+            yield from ((case, self.run(case)) for case in cases)
+            return
+        ahead: deque[tuple[Case, Future[Outcome]]] = deque()
+        for case in cases:
+            ahead.append((case, self._threads.submit(self.run, case)))
+            if len(ahead) > 4 * len(self._workers):
+                yield ahead[0][0], ahead.popleft()[1].result()
+        for case, future in ahead:
+            yield case, future.result()

@@ -1,0 +1,135 @@
+"""The contract: whether a memory must accept an operation, may refuse it, or must refuse it."""
+
+import enum
+from dataclasses import dataclass
+
+from kvcheck.cases.ops import Decode, Load, Op, SeqAdd, SeqCp, SeqDiv, SeqRm, seqs_named
+from kvcheck.oracle.history import History, Sequence
+
+
+class Duty(enum.Enum):
+    MUST_ACCEPT = "must accept"
+    MAY_REFUSE = "may refuse"
+    MUST_REFUSE = "must refuse"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    duty: Duty
+    after: History
+    """The history if the operation is accepted."""
+    reason: str = ""
+
+
+NO_ROOM = "the tokens, counted without sharing, exceed the capacity"
+DEEP_REWIND = "the rewind is deeper than n_rollback"
+BACK_IN_VIEW = "a token that had left its window comes back into view"
+CROWDED = "tokens share positions, so a window can hold more of them than its size"
+SEPARATE = "the sequences were computed separately, so their histories may differ"
+
+
+def judge(history: History, op: Op) -> Verdict:
+    if reason := _invalid(history, op):
+        return Verdict(Duty.MUST_REFUSE, history, reason)
+    after = history.after(op)
+    if reason := _invalid_result(after):
+        return Verdict(Duty.MUST_REFUSE, history, reason)
+    if reason := _excuse(history, op, after):
+        return Verdict(Duty.MAY_REFUSE, after, reason)
+    return Verdict(Duty.MUST_ACCEPT, after)
+
+
+def pos_min_range(history: History, seq: int) -> tuple[int, int]:
+    """The lowest and the highest right answer of `seq_pos_min`."""
+    sequence, spec = history.seqs[seq], history.model.memory_spec
+    if not sequence.entries:
+        return -1, -1
+    first, last = sequence.entries[0], sequence.entries[-1]
+    if spec.states:
+        return first.pos, last.pos  # a state can be said to hold every token, or only the last
+    oldest_needed = [(sequence.in_view(window) or (last,))[0] for window in spec.windows]
+    return first.pos, max(entry.pos for entry in (first, *oldest_needed))
+
+
+def _invalid(history: History, op: Op) -> str | None:
+    if not all(0 <= seq < len(history.seqs) for seq in seqs_named(op)):
+        return "the sequence id is out of range"
+    if isinstance(op, SeqRm | SeqCp | SeqAdd | SeqDiv) and min(op.p0 or 0, op.p1 or 0) < 0:
+        return "a position is below zero"
+    if isinstance(op, SeqDiv) and op.d < 1:
+        return "the divisor is below one"
+    if isinstance(op, Load):
+        if op.cut:
+            return "the snapshot is damaged"
+        if isinstance(history.slots[op.slot], tuple) != (op.seq is None):
+            return "a sequence's snapshot and a context's are not interchangeable"
+    if isinstance(op, Decode):
+        for feed in op.feeds:
+            sequences = [history.seqs[seq] for seq in feed.seqs]
+            if not all(0 <= token < history.model.hparams.n_vocab for token in feed.tokens):
+                return "a token is outside the vocabulary"
+            if len(sequences) > 1 and len({tuple((r.token, pos) for r, pos in s.entries) for s in sequences}) > 1:
+                return "one token goes to sequences with different histories"
+            if sequences[0].entries and feed.start not in (None, sequences[0].next_pos):
+                return "a decode must continue at the highest position + 1"
+            if len(op.feeds) > 1:
+                history = history.fed(feed)
+    return None
+
+
+def _invalid_result(after: History) -> str | None:
+    for sequence in after.seqs:
+        positions = [entry.pos for entry in sequence.entries]
+        if positions != sorted(positions):
+            return "the move changes the order of tokens"
+        if positions and not (positions[0] >= 0 and positions[-1] < after.model.memory_spec.n_positions):
+            return "a position is below zero or past the model's last"
+    return None
+
+
+def _excuse(before: History, op: Op, after: History) -> str | None:
+    spec = before.model.memory_spec
+    for old, new in edited(before, op, after):
+        if spec.states and new.entries and old.entries[-1].record.depth - new.entries[-1].record.depth > old.rewindable:
+            return DEEP_REWIND
+        if comes_back_into_view(before, old, new):
+            return BACK_IN_VIEW
+    if isinstance(op, Decode):
+        for feed in op.feeds:
+            if len({before.seqs[seq].entries for seq in feed.seqs}) > 1:
+                return SEPARATE
+    if spec.attention and isinstance(op, Decode | SeqCp | SeqAdd | SeqDiv | Load):
+        if room(after, None if isinstance(op, Load) and op.seq is None else seqs_named(op)) < 0:
+            return NO_ROOM
+        if not before.options.swa_full and (_has_ties_in_view(before) or _has_ties_in_view(after)):
+            return CROWDED
+    return None
+
+
+def edited(before: History, op: Op, after: History) -> list[tuple[Sequence, Sequence]]:
+    """Each sequence that an edit produces, after the one that it was made from."""
+    if isinstance(op, SeqCp):
+        return [(before.seqs[op.src], after.seqs[op.dst])]
+    if isinstance(op, SeqRm | SeqAdd | SeqDiv):
+        return [(old, new) for old, new in zip(before.seqs, after.seqs, strict=True) if old is not new]
+    return []
+
+
+def comes_back_into_view(history: History, old: Sequence, new: Sequence) -> bool:
+    return any(
+        {entry.record for entry in new.in_view(window)} - {entry.record for entry in old.in_view(window)}
+        for window in history.model.memory_spec.windows
+    )
+
+
+def room(history: History, seqs: list[int] | None = None) -> int:
+    """The cells left for these sequences, or for any, if none were shared."""
+    lengths = [len(sequence.entries) for sequence in history.seqs]
+    if history.options.kv_unified:
+        return history.options.n_ctx - sum(lengths)
+    return history.options.n_ctx // len(lengths) - max(lengths if seqs is None else [lengths[seq] for seq in seqs])
+
+
+def _has_ties_in_view(history: History) -> bool:
+    views = [s.in_view(window) for window in history.model.memory_spec.windows for s in history.seqs]
+    return any(len({entry.pos for entry in view}) < len(view) for view in views)

@@ -1,0 +1,135 @@
+"""A memory too simple to be wrong: a sequence is a list of (record, position), and operations only edit lists."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kvcheck.cases.case import ContextOptions
+from kvcheck.cases.ops import Clear, Decode, Feed, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
+from kvengine import Model
+from kvengine.ext import HostArray, Window
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """A decoded token. What it leaves behind is filled in once, by the reference, and never changes."""
+
+    token: int
+    depth: int
+    """How many tokens its recurrent state has taken in."""
+    keys: dict[int, HostArray] = field(default_factory=dict)
+    """Unrotated, by layer."""
+    values: dict[int, HostArray] = field(default_factory=dict)
+    states: dict[tuple[int, str], HostArray] = field(default_factory=dict)
+    margin: float = float("inf")
+    """How near it, or any token that it saw, came to a jump such as a change of experts."""
+
+
+class Entry(NamedTuple):
+    record: Record
+    pos: int
+
+
+@dataclass(frozen=True)
+class Sequence:
+    entries: tuple[Entry, ...] = ()
+    rewindable: int = 0
+    """How many decoded tokens a recurrent state must be able to go back by."""
+    n_shifts: int = 0
+    """How often its keys have been re-rounded."""
+    peak: int = 0
+    """The highest position that it has had."""
+
+    @property
+    def next_pos(self) -> int:
+        return self.entries[-1].pos + 1 if self.entries else 0
+
+    def where(self, keep: Callable[[int], bool]) -> "Sequence":
+        entries = tuple(entry for entry in self.entries if keep(entry.pos))
+        if not entries:
+            return Sequence()
+        rewound = self.entries[-1].record.depth - entries[-1].record.depth
+        return replace(self, entries=entries, rewindable=max(self.rewindable - rewound, 0))
+
+    def moved(self, p0: int | None, p1: int | None, move: Callable[[int], int]) -> "Sequence":
+        entries = tuple(Entry(record, move(pos) if within(pos, p0, p1) else pos) for record, pos in self.entries)
+        if entries == self.entries:
+            return self
+        return replace(self, entries=entries, n_shifts=self.n_shifts + 1, peak=max(self.peak, entries[-1].pos))
+
+    def in_view(self, window: Window) -> tuple[Entry, ...]:
+        """What the next token will see through this window."""
+        return tuple(entry for entry in self.entries if sees(window, self.next_pos, entry.pos))
+
+
+def within(pos: int, p0: int | None, p1: int | None) -> bool:
+    return (p0 is None or p0 <= pos) and (p1 is None or pos < p1)
+
+
+def sees(window: Window, query: int, key: int) -> bool:
+    return query // window.size == key // window.size if window.chunked else query - key < window.size
+
+
+@dataclass(frozen=True)
+class History:
+    model: Model
+    options: ContextOptions
+    seqs: tuple[Sequence, ...]
+    slots: Mapping[int, Sequence | tuple[Sequence, ...]]
+    """The snapshots: of one sequence, or of all."""
+
+    @classmethod
+    def empty(cls, model: Model, options: ContextOptions) -> "History":
+        return cls(model, options, (Sequence(),) * options.n_seq_max, {})
+
+    def live(self) -> list[int]:
+        return [seq for seq, sequence in enumerate(self.seqs) if sequence.entries]
+
+    def after(self, op: Op) -> "History":
+        """The history once a valid operation has been accepted."""
+        seqs = list(self.seqs)
+        match op:
+            case Decode(feeds):
+                history = self
+                for feed in feeds:
+                    history = history.fed(feed)
+                return history
+            case SeqRm(seq, p0, p1):
+                for each in range(len(seqs)) if seq is None else [seq]:
+                    seqs[each] = seqs[each].where(lambda pos: not within(pos, p0, p1))
+            case SeqCp(src, dst, p0, p1):
+                seqs[dst] = seqs[src].where(lambda pos: within(pos, p0, p1))
+            case SeqKeep(seq):
+                seqs = [sequence if each == seq else Sequence() for each, sequence in enumerate(seqs)]
+            case SeqAdd(seq, delta, p0, p1):
+                seqs[seq] = seqs[seq].moved(p0, p1, lambda pos: pos + delta)
+            case SeqDiv(seq, d, p0, p1):
+                seqs[seq] = seqs[seq].moved(p0, p1, lambda pos: pos // d)
+            case Clear():
+                seqs = [Sequence()] * len(seqs)
+            case Save(seq, slot):
+                return replace(self, slots={**self.slots, slot: self.seqs if seq is None else self.seqs[seq]})
+            case Load(seq, slot):
+                snapshot = self.slots[slot]
+                if isinstance(snapshot, tuple):
+                    seqs = list(snapshot)
+                elif seq is not None:
+                    seqs[seq] = snapshot
+        return replace(self, seqs=tuple(seqs))
+
+    def fed(self, feed: Feed) -> "History":
+        """With a new record for each token. Sequences that were the same get the same records."""
+        seqs = list(self.seqs)
+        added: dict[tuple[Entry, ...], tuple[Entry, ...]] = {}
+        for seq in feed.seqs:
+            old = seqs[seq]
+            if old.entries not in added:
+                start = old.next_pos if feed.start is None else feed.start
+                depth = old.entries[-1].record.depth if old.entries else 0
+                added[old.entries] = tuple(
+                    Entry(Record(token, depth + i + 1), start + i) for i, token in enumerate(feed.tokens)
+                )
+            entries = old.entries + added[old.entries]
+            rewindable = min(old.rewindable + len(feed.tokens), self.options.n_rollback)
+            seqs[seq] = Sequence(entries, rewindable, old.n_shifts, max(old.peak, entries[-1].pos))
+        return replace(self, seqs=tuple(seqs))

@@ -1,0 +1,125 @@
+"""Reference logits: the architecture's graph, evaluated at once in float64 over one sequence's history.
+
+Recomputing a sequence's surviving tokens would be wrong: after a removal or a shift, a token's keys still carry what
+it saw when it was decoded. So every token is computed once, into its record.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kvcheck.oracle.history import Entry
+from kvengine import Model
+from kvengine.ext import Array, AttentionSpec, Graph, HostArray, Op, Recurrence, Rope
+
+_float64_weights: weakref.WeakKeyDictionary[Model, dict[str, HostArray]] = weakref.WeakKeyDictionary()
+
+
+def reference_logits(model: Model, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
+    """A row for each new token, which follow `past`. Fills in the new tokens' records."""
+    return Reference(model, past, new).logits()
+
+
+class Reference(Graph):
+    def __init__(self, model: Model, past: Sequence[Entry], new: Sequence[Entry]) -> None:
+        if model not in _float64_weights:
+            _float64_weights[model] = {name: array.astype(np.float64) for name, array in model.weights.items()}
+        self.model = model
+        self.past = past
+        self.new = new
+        self._weights = _float64_weights[model]
+        self._margins = np.full(len(new), min((entry.record.margin for entry in past[-1:]), default=np.inf))
+
+    def logits(self) -> HostArray:
+        logits = np.asarray(self.model.architecture.build_graph(self, self.model.hparams))
+        for entry, margin in zip(self.new, np.minimum.accumulate(self._margins), strict=True):
+            entry.record.margin = float(margin)
+        return logits
+
+    def attend(self, layer: int, q: Array, k: Array, v: Array, sinks: Array = None) -> Array:
+        spec = next(spec for spec in self.model.memory_spec.attention if spec.layer == layer)
+        if spec.source is None:
+            for i, entry in enumerate(self.new):
+                entry.record.keys[layer], entry.record.values[layer] = k[i], v[i]
+        return attention(spec, q, [*self.past, *self.new], sinks)
+
+    def recur(
+        self, layer: int, state: str, recurrence: Recurrence, *inputs: Array, weights: Sequence[Array] = ()
+    ) -> Array:
+        key = (layer, state)
+        shape = next(spec.shape for spec in self.model.memory_spec.states if (spec.layer, spec.name) == key)
+        current = self.past[-1].record.states[key] if self.past else np.zeros((1, *shape))
+        outputs = []
+        for i, entry in enumerate(self.new):
+            current, output = recurrence.step(np, current, *(x[i : i + 1] for x in inputs), *weights)
+            entry.record.states[key] = current
+            outputs.append(output)
+        return np.concatenate(outputs)
+
+    def apply(self, op: Op, *inputs: Array, **params: Any) -> Array:
+        out = np.empty(op.shape(*[x.shape for x in inputs]))
+        op.kernel(np, out, *inputs, **params)
+        if op.margin is not None:
+            self._margins = np.minimum(self._margins, op.margin(*inputs, **params))
+        return out
+
+    def weight(self, name: str) -> Array:
+        return self._weights[name]
+
+    def layers(self) -> Iterator[int]:
+        return iter(self.model.layers)
+
+    def tokens(self) -> Array:
+        return np.array([entry.record.token for entry in self.new])
+
+    def positions(self) -> Array:
+        return np.array([entry.pos for entry in self.new])
+
+    def outputs(self, x: Array) -> Array:
+        return x
+
+
+def attention(spec: AttentionSpec, q: HostArray, entries: Sequence[Entry], sinks: HostArray | None) -> HostArray:
+    """The queries are those of the last entries."""
+    source = spec.layer if spec.source is None else spec.source
+    group = q.shape[1] // spec.n_head_kv
+    key_pos = np.array([entry.pos for entry in entries])
+    query_pos = key_pos[-len(q) :]
+    keys = rotated(spec.rope, np.array([entry.record.keys[source] for entry in entries]), key_pos).repeat(group, axis=1)
+    values = np.array([entry.record.values[source] for entry in entries]).repeat(group, axis=1)
+
+    scores = rotated(spec.rope, q, query_pos).transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale
+    distance = query_pos[:, None] - key_pos  # scores and this are (heads,) queries, keys
+    if spec.softcap is not None:
+        scores = spec.softcap * np.tanh(scores / spec.softcap)
+    if spec.slopes is not None:
+        scores -= np.array(spec.slopes)[:, None, None] * distance
+    visible = distance >= 0
+    if spec.window is not None:
+        visible &= (
+            distance <= query_pos[:, None] % spec.window.size if spec.window.chunked else distance < spec.window.size
+        )
+
+    scores = np.where(visible, scores, -np.inf)
+    top = scores.max(axis=-1, keepdims=True)
+    weights = np.exp(scores - top)
+    total = weights.sum(axis=-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - top))
+    attended: HostArray = (weights / total) @ values.transpose(1, 0, 2)
+    return attended.transpose(1, 0, 2)
+
+
+def rotated(rope: Rope | None, x: HostArray, positions: HostArray) -> HostArray:
+    """Each pair is a complex number, turned by its position times its frequency."""
+    if rope is None:
+        return x
+    start, n = rope.offset, len(rope.frequencies)
+    if rope.interleaved:
+        real, imaginary = slice(start, start + 2 * n, 2), slice(start + 1, start + 2 * n, 2)
+    else:
+        real, imaginary = slice(start, start + n), slice(start + n, start + 2 * n)
+    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * positions[:, None, None] * rope.frequencies)
+    x = x.copy()
+    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    return x

@@ -1,0 +1,39 @@
+"""How far rounding may move a row of logits. Each figure is a multiple of the worst error measured for it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvcheck.oracle.history import History, Sequence
+from kvengine.ext import HostArray
+
+ROUNDING = {"f32": 2e-5, "f16": 1e-2, "q8_0": 1e-1}
+MOST_SHIFTS = 8
+"""Each shift re-rounds the keys. The fuzzer stops shifting a sequence after this many."""
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a target computes, apart from its cache's number format."""
+
+    rounding: str = "f32"
+    """The narrowest format that activations pass through."""
+    f32_angles: bool = False
+    """Whether rotation angles are float32, so that their error grows with the position."""
+
+
+def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> float:
+    attention = history.model.memory_spec.attention
+    cache = ROUNDING[history.options.cache_type if attention else "f32"]
+    allowed = max(cache * math.sqrt(1 + sequence.n_shifts / 4), ROUNDING[arithmetic.rounding])
+    if arithmetic.f32_angles and any(spec.rope for spec in attention):
+        allowed += sequence.peak * 2.0**-22
+    return allowed
+
+
+def relative_errors(got: HostArray, wanted: HostArray) -> HostArray:
+    """The relative L2 distance of each row. NaN counts as infinite."""
+    with np.errstate(all="ignore"):
+        errors = np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+    return np.where(np.isnan(errors), np.inf, errors)

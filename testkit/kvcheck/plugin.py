@@ -1,0 +1,40 @@
+"""The pytest plugin. It imports nothing heavy until a fixture is used."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import kvcheck
+
+if TYPE_CHECKING:
+    from kvengine import Model
+
+
+@pytest.fixture(scope="session")
+def tiny_model() -> Callable[..., "Model"]:
+    """A factory: `tiny_model(arch, seed=0, **hparams)` is a cached `kvengine.Model`."""
+    return kvcheck.tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny_model_path(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
+    """A factory: `tiny_model_path(arch, seed=0, format="gguf", dtype="f32", **hparams)` is a cached file's path.
+
+    With `format="hf"` it is a Hugging Face folder. Tests share it, so they must not change it.
+    """
+    paths: dict[tuple[Any, ...], Path] = {}
+
+    def make(arch: str, seed: int = 0, *, format: str = "gguf", dtype: str = "f32", **hparams: Any) -> Path:
+        if format not in ("gguf", "hf"):
+            raise kvcheck.UsageError(f"the format must be 'gguf' or 'hf', not {format!r}")
+        model = kvcheck.tiny_model(arch, seed, **hparams)
+        key = (model.arch, model.hparams, seed, format, dtype)
+        if key not in paths:
+            path = tmp_path_factory.mktemp("tiny-model") / (f"{model.arch}.gguf" if format == "gguf" else model.arch)
+            model.save(path, dtype=dtype)
+            paths[key] = path
+        return paths[key]
+
+    return make

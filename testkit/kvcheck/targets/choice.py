@@ -1,0 +1,59 @@
+"""Naming a target, so that another process can make the same one."""
+
+import importlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvcheck.errors import UsageError
+from kvcheck.targets.protocol import Target
+from kvengine import BackendError
+from kvengine.ext import unknown
+
+_BUILT_IN = {
+    "engine": "kvcheck.targets.engine:EngineTarget",
+    "llama.cpp": "kvcheck.targets.llama_cpp.target:LlamaCppTarget",
+}
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    name: str = "engine"
+    """A built-in target, or `module:attribute`."""
+    backend: str = "cpu"
+    lib: str | None = None
+
+    def make(self) -> Target:
+        name = self.name.lower()
+        if self.lib is not None and name != "llama.cpp":
+            raise UsageError("--lib names a llama.cpp build, so it needs --target llama.cpp")
+        if name in _BUILT_IN:
+            arguments = (self.backend, self.lib) if self.lib else (self.backend,)
+            try:
+                return _check(_import(_BUILT_IN[name])(*arguments), name)  # type: ignore[operator]
+            except BackendError as error:
+                raise UsageError(str(error)) from None
+        if ":" not in self.name:
+            raise UsageError(unknown("target", self.name, [*_BUILT_IN, "module:attribute"]))
+        if self.backend != "cpu":
+            raise UsageError("--backend applies to the built-in targets only")
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        try:
+            found = _import(self.name)
+            found = found() if isinstance(found, type) else found
+        except Exception as error:
+            raise UsageError(f"the target {self.name} cannot be loaded: {type(error).__name__}: {error}") from None
+        return _check(found, self.name)
+
+
+def _import(reference: str) -> object:
+    module, _, attribute = reference.rpartition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def _check(found: object, name: str) -> Target:
+    if not isinstance(found, Target):
+        missing = [part for part in ("name", "capabilities", "open") if not hasattr(found, part)]
+        raise UsageError(f"{name} is not a target: it lacks {', '.join(missing)}")
+    return found

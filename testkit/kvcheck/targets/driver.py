@@ -1,0 +1,80 @@
+"""Turning a case's operations into calls of a session."""
+
+from typing import Any
+
+from kvcheck.cases.ops import (
+    Clear,
+    Decode,
+    Load,
+    Op,
+    Save,
+    SeqAdd,
+    SeqCp,
+    SeqDiv,
+    SeqKeep,
+    SeqRm,
+    batch_order,
+    wants_logits,
+)
+from kvcheck.errors import UsageError
+from kvcheck.oracle.history import History
+from kvcheck.targets.protocol import Capabilities, Session
+from kvengine import Batch
+
+
+def batch_of(history: History, op: Decode) -> Batch:
+    """With every column filled in."""
+    following = {seq: sequence.next_pos for seq, sequence in enumerate(history.seqs)}
+    starts = []
+    for feed in op.feeds:
+        starts.append(following.get(feed.seqs[0], 0) if feed.start is None else feed.start)
+        following.update(dict.fromkeys(feed.seqs, starts[-1] + len(feed.tokens)))
+    order = batch_order(op)
+    return Batch(
+        tokens=[op.feeds[i].tokens[j] for i, j in order],
+        seqs=[op.feeds[i].seqs for i, _ in order],
+        positions=[starts[i] + j for i, j in order],
+        logits=[wants_logits(op, i, j) for i, j in order],
+    )
+
+
+class Driver:
+    def __init__(self, session: Session, capabilities: Capabilities) -> None:
+        if missing := [name for name in capabilities.ops if not callable(getattr(session, name, None))]:
+            raise UsageError(
+                f"the adapter's {type(session).__name__} has no method {', '.join(missing)}: "
+                "add it, or leave the operation out of Capabilities(ops=...)"
+            )
+        self._session = session
+        self._snapshots: dict[int, Any] = {}
+
+    def send(self, history: History, op: Op) -> Any:
+        """A decode returns its logits."""
+        session = self._session
+        match op:
+            case Decode():
+                return session.decode(batch_of(history, op))
+            case SeqRm(seq, p0, p1):
+                session.seq_rm(seq, p0, p1)
+            case SeqCp(src, dst, p0, p1):
+                session.seq_cp(src, dst, p0, p1)
+            case SeqKeep(seq):
+                session.seq_keep(seq)
+            case SeqAdd(seq, delta, p0, p1):
+                session.seq_add(seq, p0, p1, delta)
+            case SeqDiv(seq, d, p0, p1):
+                session.seq_div(seq, p0, p1, d)
+            case Clear():
+                session.clear()
+            case Save(seq, slot):
+                self._snapshots[slot] = session.save(seq)
+            case Load(seq, slot, cut):
+                session.load(seq, self._snapshots[slot][:-cut] if cut else self._snapshots[slot])
+        return None
+
+    def bounds(self, n_seq: int) -> list[tuple[int, int]]:
+        return [self._session.bounds(seq) for seq in range(n_seq)] if hasattr(self._session, "bounds") else []
+
+    def close(self) -> None:
+        if hasattr(self._session, "close"):
+            self._session.close()

@@ -1,0 +1,64 @@
+"""kvengine as a target, through its usage API."""
+
+import dataclasses
+from typing import Any
+
+from kvcheck.cases.case import ContextOptions
+from kvcheck.errors import Unsupported
+from kvcheck.targets.protocol import Capabilities
+from kvengine import BackendError, Context, MemoryOptions, Model
+from kvengine.ext import get_backend
+
+
+class EngineTarget:
+    name = "engine"
+
+    def __init__(self, backend: str = "cpu") -> None:
+        get_backend(backend)  # so that a missing one is reported before any case runs
+        self.backend = backend
+
+    def capabilities(self, model: Model, options: ContextOptions) -> Capabilities:
+        spec = model.memory_spec
+        menu: dict[str, tuple[Any, ...]] = {
+            "n_ctx": (64, 12, 16, 24, 32, 48, 64, 96, 128, 128, 128, 320),
+            "n_seq_max": (3, 1, 2, 2, 3, 4),
+            "n_ubatch": (32, 1, 2, 3, 4, 8, 32),
+            "poison": (False, True),
+        }
+        if spec.attention:
+            menu |= {"kv_unified": (True, True, False), "cache_type": ("f32", "f32", "f32", "f32", "f16", "q8_0")}
+        if spec.windows:
+            menu["swa_full"] = (False, False, True)
+        if spec.windows or spec.states:
+            menu["n_rollback"] = (0, 0, 1, 2, 4)
+        if self.backend != "cpu":
+            menu["n_gpu_layers"] = (None, None, 1, max(len(model.layers) - 1, 1))
+        return Capabilities(options=menu)
+
+    def open(self, model: Model, options: ContextOptions) -> "EngineSession":
+        memory = {option.name: getattr(options, option.name) for option in dataclasses.fields(MemoryOptions)}
+        try:
+            context = Context(
+                model, backend=self.backend, n_gpu_layers=options.n_gpu_layers, poison=options.poison, **memory
+            )
+        except BackendError as error:
+            raise Unsupported(str(error)) from None
+        return EngineSession(context)
+
+
+class EngineSession:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        memory = context.memory
+        self.decode, self.save, self.clear = context.decode, context.save_state, memory.clear
+        self.seq_rm, self.seq_cp, self.seq_keep = memory.seq_rm, memory.seq_cp, memory.seq_keep
+        self.seq_add, self.seq_div = memory.seq_add, memory.seq_div
+
+    def load(self, seq: int | None, snapshot: bytes) -> None:
+        self._context.load_state(snapshot, seq)
+
+    def bounds(self, seq: int) -> tuple[int, int]:
+        return self._context.memory.seq_pos_min(seq), self._context.memory.seq_pos_max(seq)
+
+    def close(self) -> None:
+        del self._context

@@ -1,0 +1,1 @@
+"""llama.cpp as a target, through `llama.h` alone."""

@@ -1,0 +1,125 @@
+"""One llama.cpp context."""
+
+from typing import Any
+
+import numpy as np
+
+from kvcheck.cases.case import ContextOptions
+from kvcheck.errors import Unsupported
+from kvcheck.targets.llama_cpp.binding import Library
+from kvcheck.targets.protocol import CannotShift
+from kvengine import Batch, Refused
+from kvengine.ext import HostArray
+
+GGML_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
+
+
+def context_fields(options: ContextOptions) -> dict[str, int]:
+    """The fields of `llama_context_params` to set. A build has `flash_attn` or `flash_attn_type`."""
+    # Without flash attention the values are stored transposed, and cannot be quantised.
+    value_type = "f16" if options.cache_type == "q8_0" and not options.flash_attn else options.cache_type
+    return {
+        "n_ctx": options.n_ctx,
+        "n_batch": max(options.n_ctx, options.n_ubatch),
+        "n_ubatch": options.n_ubatch,
+        "n_seq_max": options.n_seq_max,
+        "n_rs_seq": options.n_rollback,
+        "n_threads": 1,
+        "n_threads_batch": 1,
+        "kv_unified": options.kv_unified,
+        "swa_full": options.swa_full,
+        "flash_attn": options.flash_attn,
+        "flash_attn_type": int(options.flash_attn),
+        "type_k": GGML_TYPES[options.cache_type],
+        "type_v": GGML_TYPES[value_type],
+    }
+
+
+class LlamaCppSession:
+    def __init__(self, lib: Library, model: Any, n_vocab: int, options: ContextOptions) -> None:
+        self._lib, self._ffi, self._n_vocab = lib, lib.ffi, n_vocab
+        params = lib.llama_context_default_params()
+        for name, value in context_fields(options).items():
+            if hasattr(params, name):
+                setattr(params, name, value)
+        lib.errors.clear()
+        self._context = lib.llama_init_from_model(model, params)
+        if not self._context:
+            raise Unsupported(f"llama.cpp makes no context with these options: {' '.join(lib.errors[:1])}")
+        self._memory = lib.llama_get_memory(self._context)
+
+    def decode(self, batch: Batch) -> HostArray:
+        new, wanted = self._ffi.new, list(batch.logits or ())
+        seqs = [new("int32_t[]", members) for members in batch.seqs]
+        columns = {
+            "token": new("int32_t[]", batch.tokens),
+            "pos": new("int32_t[]", batch.positions),
+            "n_seq_id": new("int32_t[]", [len(members) for members in seqs]),
+            "seq_id": new("int32_t *[]", seqs),
+            "logits": new("int8_t[]", wanted),
+        }
+        self._lib.errors.clear()
+        status = self._lib.llama_decode(self._context, new("llama_batch *", {"n_tokens": len(wanted), **columns})[0])
+        if status in (1, -1):
+            raise Refused(f"llama_decode returned {status}. {' '.join(self._lib.errors[:1])}".strip())
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}. {' '.join(self._lib.errors[:1])}".strip())
+        rows = [self._lib.llama_get_logits_ith(self._context, i) for i, want in enumerate(wanted) if want]
+        if not all(rows):
+            raise RuntimeError("llama_get_logits_ith returned NULL")
+        data = b"".join(self._ffi.buffer(row, 4 * self._n_vocab)[:] for row in rows)
+        return np.frombuffer(data, np.float32).reshape(-1, self._n_vocab)
+
+    def seq_rm(self, seq: int | None, p0: int | None, p1: int | None) -> None:
+        if not self._lib.llama_memory_seq_rm(self._memory, *c_range(seq, p0, p1)):
+            raise Refused("llama_memory_seq_rm returned false")
+
+    def seq_cp(self, src: int, dst: int, p0: int | None, p1: int | None) -> None:
+        if src != dst:
+            self.seq_rm(dst, None, None)  # llama.cpp's copy adds to the destination; its callers empty that first
+        self._lib.llama_memory_seq_cp(self._memory, src, dst, *c_range(p0, p1))
+
+    def seq_keep(self, seq: int) -> None:
+        self._lib.llama_memory_seq_keep(self._memory, seq)
+
+    def seq_add(self, seq: int, p0: int | None, p1: int | None, delta: int) -> None:
+        self._require_shift()
+        self._lib.llama_memory_seq_add(self._memory, seq, *c_range(p0, p1), delta)
+
+    def seq_div(self, seq: int, p0: int | None, p1: int | None, d: int) -> None:
+        self._require_shift()
+        self._lib.llama_memory_seq_div(self._memory, seq, *c_range(p0, p1), d)
+
+    def clear(self) -> None:
+        self._lib.llama_memory_clear(self._memory, False)
+
+    def save(self, seq: int | None) -> bytes:
+        prefix, which = ("llama_state", ()) if seq is None else ("llama_state_seq", (seq,))
+        size = getattr(self._lib, f"{prefix}_get_size")(self._context, *which)
+        buffer = self._ffi.new("uint8_t[]", size)
+        written = getattr(self._lib, f"{prefix}_get_data")(self._context, buffer, size, *which)
+        if not written:
+            raise Refused(f"{prefix}_get_data returned 0")
+        return bytes(self._ffi.buffer(buffer, written))
+
+    def load(self, seq: int | None, snapshot: bytes) -> None:
+        name, which = ("llama_state_set_data", ()) if seq is None else ("llama_state_seq_set_data", (seq,))
+        self._lib.errors.clear()
+        if not getattr(self._lib, name)(self._context, snapshot, len(snapshot), *which):
+            raise Refused(f"{name} returned 0. {' '.join(self._lib.errors[:1])}".strip())
+
+    def bounds(self, seq: int) -> tuple[int, int]:
+        lib = self._lib
+        return lib.llama_memory_seq_pos_min(self._memory, seq), lib.llama_memory_seq_pos_max(self._memory, seq)
+
+    def close(self) -> None:
+        self._lib.llama_free(self._context)
+
+    def _require_shift(self) -> None:
+        if not self._lib.llama_memory_can_shift(self._memory):
+            raise CannotShift("llama_memory_can_shift returned false")
+
+
+def c_range(*values: int | None) -> list[int]:
+    """llama.cpp writes an open end, and every sequence, as -1."""
+    return [-1 if value is None else value for value in values]

@@ -1,0 +1,90 @@
+"""The llama.cpp target. Making it reads only the header; the library is loaded by the process that opens a context."""
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kvcheck.cases.case import ContextOptions
+from kvcheck.errors import Unsupported, UsageError
+from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck.targets.llama_cpp.binding import Library, read_header
+from kvcheck.targets.llama_cpp.locate import find_build
+from kvcheck.targets.llama_cpp.rules import PRECONDITIONS, REFUSALS
+from kvcheck.targets.llama_cpp.session import LlamaCppSession
+from kvcheck.targets.protocol import Capabilities
+from kvengine import Blueprint, Model
+
+_MOST_MODELS = 32
+
+
+class LlamaCppTarget:
+    name = "llama.cpp"
+    isolated = True
+
+    def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
+        if backend not in ("cpu", "cuda"):
+            raise UsageError(f"llama.cpp runs on the backend cpu or cuda, not {backend}")
+        self.backend = backend
+        self.build = find_build(lib)
+        self._ffi = read_header(self.build.header)
+        self._models: dict[tuple[Model, int], Any] = {}
+
+    def capabilities(self, model: Model, options: ContextOptions) -> Capabilities:
+        spec = model.memory_spec
+        # llama.cpp rounds each cache up to 256 cells, so smaller sizes would never fill.
+        menu: dict[str, tuple[Any, ...]] = {
+            "n_ctx": (256, 256, 256, 1024),
+            "n_seq_max": (3, 1, 2, 2, 3, 4),
+            "n_ubatch": (32, 1, 2, 3, 4, 8, 32),
+            "kv_unified": (True, True, False),
+        }
+        if spec.attention:
+            quantisable = all(layer.key_width % 32 == layer.value_width % 32 == 0 for layer in spec.attention)
+            menu["cache_type"] = ("f32", "f32", "f32", "f32", "f16", *(("q8_0", "q8_0") if quantisable else ()))
+            menu["flash_attn"] = (False, False, False, True)
+        if spec.windows:
+            menu["swa_full"] = (False, False, True)
+        if self.backend == "cuda":
+            menu["n_gpu_layers"] = (None, None, 1)
+        # Flash attention accumulates in half precision, and GELU comes from a half-precision table.
+        half = (options.flash_attn and bool(spec.attention)) or "gelu" in _op_names(model) or self.backend == "cuda"
+        arithmetic = Arithmetic("f16" if half else "f32", f32_angles=True)
+        return Capabilities(options=menu, preconditions=PRECONDITIONS, refusals=REFUSALS, arithmetic=arithmetic)
+
+    def open(self, model: Model, options: ContextOptions) -> LlamaCppSession:
+        offloaded = 0 if self.backend == "cpu" else 999 if options.n_gpu_layers is None else options.n_gpu_layers
+        return LlamaCppSession(self._library, self._loaded(model, offloaded), model.hparams.n_vocab, options)
+
+    @functools.cached_property
+    def _library(self) -> Library:
+        library = Library(self.build, self._ffi)
+        if self.backend == "cuda" and not library.llama_supports_gpu_offload():
+            raise UsageError(f"{self.build.library} has no GPU backend, or finds no device")
+        return library
+
+    def _loaded(self, model: Model, n_gpu_layers: int) -> Any:
+        lib = self._library
+        if (model, n_gpu_layers) not in self._models:
+            if len(self._models) == _MOST_MODELS:
+                lib.llama_model_free(self._models.pop(next(iter(self._models))))
+            params = lib.llama_model_default_params()
+            params.n_gpu_layers = n_gpu_layers
+            no_devices = lib.ffi.new("void *[]", 1)
+            if self.backend == "cpu":
+                params.devices = no_devices
+            if hasattr(params, "use_mmap"):
+                params.use_mmap = False
+            lib.errors.clear()
+            with tempfile.TemporaryDirectory() as folder:
+                model.save(path := Path(folder, "model.gguf"))
+                loaded = lib.llama_model_load_from_file(bytes(path), params)
+            if not loaded:
+                raise Unsupported(f"llama.cpp does not load this {model.arch}: {' '.join(lib.errors[:1])}")
+            self._models[model, n_gpu_layers] = loaded
+        return self._models[model, n_gpu_layers]
+
+
+@functools.lru_cache(maxsize=_MOST_MODELS)
+def _op_names(model: Model) -> frozenset[str]:
+    return frozenset(node.op for node in Blueprint(model).plan.nodes)

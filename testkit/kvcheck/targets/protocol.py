@@ -1,0 +1,77 @@
+"""What kvcheck needs from an engine."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from numpy.typing import ArrayLike
+
+from kvcheck.cases.case import ContextOptions
+from kvcheck.cases.ops import OPS, Op
+from kvcheck.oracle.contract import Verdict
+from kvcheck.oracle.history import History
+from kvcheck.oracle.tolerance import Arithmetic
+from kvengine import Batch, Model, Refused
+
+
+class CannotShift(Refused):
+    """Refuses a shift or a divide because this memory supports none, which the contract allows."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    text: str
+    applies: Callable[[History, Op, Verdict], bool]
+    """Given the history before an operation, the operation, and the contract's verdict on it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    ops: Collection[str] = tuple(OPS)
+    """The operations that the session has, by their names in a case file."""
+    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The values to draw for each context option. Repeat a value to make it likelier. Others keep their defaults."""
+    preconditions: Sequence[Rule] = ()
+    """What the engine's docs forbid or leave open. Such an operation is never sent."""
+    refusals: Sequence[Rule] = ()
+    """What the engine's docs allow it to refuse, beyond what the contract allows."""
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
+
+    def objection(self, history: History, op: Op, verdict: Verdict) -> str | None:
+        """Why this operation must not be sent, if it must not."""
+        if op.name not in self.ops:
+            return f"the target has no {op.name}"
+        return next((rule.text for rule in self.preconditions if rule.applies(history, op, verdict)), None)
+
+
+class Session(Protocol):
+    """One context. To refuse an operation, raise `kvcheck.Refused`. Only the declared operations are needed."""
+
+    def decode(self, batch: Batch) -> ArrayLike:
+        """The batch has all its columns, and a tuple of sequences for each token. Return the rows that it asks for."""
+
+    def seq_rm(self, seq: int | None, p0: int | None, p1: int | None) -> None: ...
+    def seq_cp(self, src: int, dst: int, p0: int | None, p1: int | None) -> None: ...
+    def seq_keep(self, seq: int) -> None: ...
+    def seq_add(self, seq: int, p0: int | None, p1: int | None, delta: int) -> None: ...
+    def seq_div(self, seq: int, p0: int | None, p1: int | None, d: int) -> None: ...
+    def clear(self) -> None: ...
+    def save(self, seq: int | None) -> Any: ...
+    def load(self, seq: int | None, snapshot: Any) -> None: ...
+
+    def bounds(self, seq: int) -> tuple[int, int]:
+        """The lowest and highest position held, or (-1, -1). Optional."""
+
+    def close(self) -> None:
+        """Optional."""
+
+
+@runtime_checkable
+class Target(Protocol):
+    name: str
+
+    def capabilities(self, model: Model, options: ContextOptions) -> Capabilities:
+        """Called with the default options too, to learn which to draw."""
+
+    def open(self, model: Model, options: ContextOptions) -> Session:
+        """A fresh context. Raise `kvcheck.Unsupported` for a model or options that the engine lacks."""
