@@ -16,6 +16,7 @@ from kvengine._errors import ModelError
 from kvengine._graph.storage import Storage, allocate
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams
+from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Weight
 
 
@@ -29,6 +30,7 @@ class Model:
         values: Callable[[Weight], HostArray],
         *,
         layers: Collection[int] | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
         """`values` is asked once for each weight. With `layers`, the other layers are left out."""
         every = range(hparams.n_layer)
@@ -36,6 +38,8 @@ class Model:
             raise ModelError(f"the layers {sorted(layers)} are not among this model's, 0 to {hparams.n_layer - 1}")
         self.architecture = architecture
         self.hparams = hparams
+        self.tokenizer = tokenizer
+        """Written by `save`. `load` leaves it None."""
         self.layers = tuple(every if layers is None else sorted(set(layers)))
         self.memory_spec = architecture.create_memory(hparams).only(self.layers)
         self.declarations = tuple(w for w in architecture.load_tensors(hparams) if w.layer in (None, *self.layers))
@@ -62,7 +66,7 @@ class Model:
         """Write a GGUF file if `path` ends in .gguf, else a Hugging Face folder. It appears whole or not at all."""
         if len(self.layers) < self.hparams.n_layer:
             raise ModelError("a model that was loaded without some of its layers cannot be saved")
-        _formats.write(Path(path), self.architecture, self.hparams, self.weights, dtype)
+        _formats.write(Path(path), self.architecture, self.hparams, self.weights, dtype, self.tokenizer)
 
     def only(self, layers: Collection[int]) -> "Model":
         """This model without its other layers."""
@@ -73,6 +77,10 @@ class Model:
     @property
     def arch(self) -> str:
         return self.architecture.name
+
+    @property
+    def n_vocab(self) -> int:
+        return self.hparams.n_vocab
 
     @functools.cached_property
     def fingerprint(self) -> bytes:

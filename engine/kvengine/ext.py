@@ -13,6 +13,7 @@ from kvengine._blocks.rotary import RopeParams
 from kvengine._blocks.state_space import CausalConv, Mamba2Mixer
 from kvengine._errors import ModelError, unknown
 from kvengine._formats.atomic import staged
+from kvengine._formats.tokenizer_files import add_to_folder, add_to_gguf
 from kvengine._graph.builder import Graph, Tensor
 from kvengine._graph.node import TOKENS
 from kvengine._graph.ops import Op, Recurrence
@@ -24,6 +25,7 @@ from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import Codec, Format, HParams, Source, hparam
 from kvengine._spec.memory import AttentionSpec, MemoryKind, MemorySpec, Rope, StateSpec, Window
 from kvengine._spec.registry import architectures, find_architecture, register
+from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Role, Transform, Weight
 
 __all__ = [
@@ -78,9 +80,12 @@ __all__ = [
     "Storage",
     "Sum",
     "Tensor",
+    "Tokenizer",
     "Transform",
     "Weight",
     "Window",
+    "add_to_folder",
+    "add_to_gguf",
     "allocate",
     "architectures",
     "bytes_needed",

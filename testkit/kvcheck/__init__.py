@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kvcheck.api import CheckFailed as CheckFailed
     from kvcheck.api import check as check
     from kvcheck.api import find_faults as find_faults
+    from kvcheck.api import load_target as load_target
     from kvcheck.api import replay as replay
     from kvcheck.cases.case import Case as Case
     from kvcheck.cases.case import ContextOptions as ContextOptions
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from kvcheck.fuzz.run import run_case as run_case
     from kvcheck.fuzz.search import Result as Result
     from kvcheck.fuzz.strategies import cases as cases
+    from kvcheck.models.catalogue import AnyModel as AnyModel
     from kvcheck.models.tiny import tiny_model as tiny_model
     from kvcheck.oracle.contract import Duty as Duty
     from kvcheck.oracle.contract import Verdict as Verdict
@@ -53,7 +55,7 @@ if TYPE_CHECKING:
     from kvengine import Refused as Refused
 
 _EXPORTS = {
-    "kvcheck.api": "CheckFailed check find_faults replay",
+    "kvcheck.api": "CheckFailed check find_faults load_target replay",
     "kvcheck.cases.case": "Case ContextOptions",
     "kvcheck.cases.files": "format_case load_case parse_case save_case",
     "kvcheck.cases.ops": "Clear Decode Feed Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
@@ -63,6 +65,7 @@ _EXPORTS = {
     "kvcheck.fuzz.run": "run_case",
     "kvcheck.fuzz.search": "Result",
     "kvcheck.fuzz.strategies": "cases",
+    "kvcheck.models.catalogue": "AnyModel",
     "kvcheck.models.tiny": "tiny_model",
     "kvcheck.oracle.contract": "Duty Verdict",
     "kvcheck.oracle.history": "History",

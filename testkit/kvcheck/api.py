@@ -74,6 +74,11 @@ def replay(
         return runner.run(loaded)
 
 
+def load_target(name: str, *, backend: str = "cpu", lib: PathLike | None = None) -> Target:
+    """A target by name, in this process: if it is native code and aborts, so does the caller."""
+    return TargetChoice(name, backend, None if lib is None else os.fspath(lib)).make()
+
+
 def _chosen(target: Target | str, backend: str, lib: PathLike | None) -> Target | TargetChoice:
     if isinstance(target, str):
         return TargetChoice(target, backend, None if lib is None else os.fspath(lib))

@@ -10,6 +10,7 @@ from kvengine._errors import ModelError, unknown
 from kvengine._formats.atomic import staged
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams
+from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Weight
 
 DTYPES = ("f32", "f16", "bf16", "q8_0")
@@ -33,7 +34,12 @@ def read(path: Path) -> Contents:
 
 
 def write(
-    path: Path, architecture: Architecture[Any], hp: HParams, weights: Mapping[str, HostArray], dtype: str
+    path: Path,
+    architecture: Architecture[Any],
+    hp: HParams,
+    weights: Mapping[str, HostArray],
+    dtype: str,
+    tokenizer: Tokenizer | None,
 ) -> None:
     if dtype not in DTYPES:
         raise ModelError(unknown("dtype", dtype, DTYPES))
@@ -42,6 +48,6 @@ def write(
         raise ModelError(f"{path} is a {'folder' if gguf else 'file; name a GGUF file *.gguf, or give a folder'}")
     try:
         with staged(path) as draft:
-            _format(gguf=gguf).write(draft, architecture, hp, weights, dtype)
+            _format(gguf=gguf).write(draft, architecture, hp, weights, dtype, tokenizer)
     except OSError as error:
         raise ModelError(f"{path} cannot be written: {error.strerror or error}") from None

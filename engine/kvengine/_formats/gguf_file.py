@@ -13,9 +13,11 @@ from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
 from kvengine._formats import Contents
 from kvengine._formats.agreement import check_tensors, read_hparams
+from kvengine._formats.tokenizer_files import add_to_gguf
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams, Source
 from kvengine._spec.registry import find_architecture
+from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Role, Weight
 
 _VALUE_TYPES = {bool: Value.BOOL, int: Value.UINT32, float: Value.FLOAT32, str: Value.STRING}
@@ -61,7 +63,12 @@ def _shortest(value: Any) -> Any:
 
 
 def write(
-    path: Path, architecture: Architecture[Any], hp: HParams, weights: Mapping[str, HostArray], dtype: str
+    path: Path,
+    architecture: Architecture[Any],
+    hp: HParams,
+    weights: Mapping[str, HostArray],
+    dtype: str,
+    tokenizer: Tokenizer | None,
 ) -> None:
     writer = gguf.GGUFWriter(path, architecture.name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
@@ -70,7 +77,7 @@ def write(
             writer.add_key_value(f"{architecture.name}.{key}", list(value), Value.ARRAY, _VALUE_TYPES[type(value[0])])
         elif value is not None:
             writer.add_key_value(f"{architecture.name}.{key}", value, _VALUE_TYPES[type(value)])
-    writer.add_tokenizer_model("none")
+    add_to_gguf(writer, tokenizer)
     for weight in architecture.load_tensors(hp):
         # As in llama.cpp's own files, only wide matrices are narrowed.
         is_matrix = weight.role in (Role.PROJECTION, Role.EMBEDDING) and weight.shape[-1] % 32 == 0

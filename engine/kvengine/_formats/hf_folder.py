@@ -14,9 +14,11 @@ from kvengine._errors import ModelError
 from kvengine._formats import Contents
 from kvengine._formats.agreement import check_tensors, read_hparams
 from kvengine._formats.tensor_files import read_tensors, write_tensors
+from kvengine._formats.tokenizer_files import add_to_folder, special_ids
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams, Source
 from kvengine._spec.registry import find_architecture
+from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Weight
 
 _DTYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
@@ -44,7 +46,12 @@ def read(path: Path) -> Contents:
 
 
 def write(
-    path: Path, architecture: Architecture[Any], hp: HParams, weights: Mapping[str, HostArray], dtype: str
+    path: Path,
+    architecture: Architecture[Any],
+    hp: HParams,
+    weights: Mapping[str, HostArray],
+    dtype: str,
+    tokenizer: Tokenizer | None,
 ) -> None:
     if dtype not in _DTYPE_NAMES:
         raise ModelError(
@@ -59,10 +66,11 @@ def write(
         "model_type": architecture.hf_type,
         "dtype": _DTYPE_NAMES[dtype],
     }
-    config |= _nested({**hp.write("hf"), **architecture.implied_keys(hp, "hf")}.items())
+    config |= _nested({**special_ids(tokenizer), **hp.write("hf"), **architecture.implied_keys(hp, "hf")}.items())
     path.mkdir()
     (path / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     write_tensors(path / "model.safetensors", tensors, dtype)
+    add_to_folder(path, tokenizer)
 
 
 def _by_hf_name(architecture: Architecture[Any], hp: HParams) -> dict[str, list[Weight]]:

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvcheck.cases.ops import Op
-from kvcheck.models.tiny import tiny_model
-from kvengine import MemoryOptions, Model, OptionError
+from kvcheck.models.catalogue import AnyModel, build_model
+from kvengine import MemoryOptions, OptionError
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContextOptions(MemoryOptions):
     """A target ignores the options that it does not have."""
 
+    cache: str = "default"
+    """Which of its cache implementations a target uses, where it has several."""
     flash_attn: bool = False
     poison: bool = False
     n_gpu_layers: int | None = None
@@ -23,6 +25,8 @@ class ContextOptions(MemoryOptions):
         for name in ("flash_attn", "poison"):
             if type(getattr(self, name)) is not bool:
                 raise OptionError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        if not isinstance(self.cache, str):
+            raise OptionError(f"cache must be a name, not {self.cache!r}")
         if self.n_gpu_layers is not None and (type(self.n_gpu_layers) is not int or self.n_gpu_layers < 0):
             raise OptionError(f"n_gpu_layers must be a whole number from 0, or null, not {self.n_gpu_layers!r}")
 
@@ -45,8 +49,10 @@ class Case:
     arch: str
     ops: tuple[Op, ...]
     model: Mapping[str, Any] = field(default_factory=dict)
-    """The arguments of `tiny_model`: the seed and hyperparameters."""
+    """A tiny model's seed and hyperparameters, or a real one's `path`."""
     context: ContextOptions = field(default_factory=ContextOptions)
+    self_replay: bool = False
+    """Judge by self-replay even if the model has an exact oracle."""
 
-    def build_model(self) -> Model:
-        return tiny_model(self.arch, **self.model)
+    def build_model(self) -> AnyModel:
+        return build_model(self.arch, self.model)

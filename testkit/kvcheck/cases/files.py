@@ -72,6 +72,7 @@ def case_to_json(case: Case) -> dict[str, Any]:
         "arch": case.arch,
         "model": dict(case.model),
         "context": case.context.changed(),
+        **({"self_replay": True} if case.self_replay else {}),
         "ops": ops,
     }
 
@@ -79,7 +80,9 @@ def case_to_json(case: Case) -> dict[str, Any]:
 def case_from_json(data: Any) -> Case:
     if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
         raise CaseError(f"the format is {data['format']!r}; this version of kvcheck reads format {FORMAT}")
-    data = _object(data, "the case", ("format", "arch", "model", "context", "ops"), required=("arch", "ops"))
+    data = _object(
+        data, "the case", ("format", "arch", "model", "context", "self_replay", "ops"), required=("arch", "ops")
+    )
     if not isinstance(data["arch"], str) or not isinstance(data["ops"], list):
         raise CaseError('"arch" must be a name and "ops" a list')
     ops = []
@@ -92,7 +95,8 @@ def case_from_json(data: Any) -> Case:
     if "arch" in model:
         raise CaseError('"arch" belongs beside "model", not inside it')
     context = _object(data.get("context", {}), '"context"', OPTION_NAMES)
-    return Case(data["arch"], tuple(ops), _lower_values(model), ContextOptions(**_lower_values(context)))
+    options = ContextOptions(**_lower_values(context))
+    return Case(data["arch"], tuple(ops), _lower_values(model), options, _flag(data, "self_replay"))
 
 
 def op_to_json(op: Op) -> dict[str, Any]:
@@ -143,9 +147,13 @@ def _decode_from_json(data: dict[str, Any]) -> Decode:
         raise CaseError(unknown('"logits"', logits, ("all", "last", "none")))
     if not feeds or len({feed.seqs for feed in feeds}) < len(feeds):
         raise CaseError('"tokens" needs one or more keys, each for different sequences')
-    if not isinstance(interleave := data.get("interleave", False), bool):
-        raise CaseError(f'"interleave" must be true or false, not {interleave!r}')
-    return Decode(tuple(feeds), logits, interleave)
+    return Decode(tuple(feeds), logits, _flag(data, "interleave"))
+
+
+def _flag(data: Mapping[str, Any], key: str) -> bool:
+    if not isinstance(value := data.get(key, False), bool):
+        raise CaseError(f'"{key}" must be true or false, not {value!r}')
+    return value
 
 
 def _object(data: Any, what: str, keys: Collection[str] | None, required: Collection[str] = ()) -> dict[str, Any]:
@@ -180,4 +188,4 @@ def _lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _lower_values(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value.strip().lower() if isinstance(value, str) else value for key, value in data.items()}
+    return {k: v.strip().lower() if isinstance(v, str) and k not in ("path", "like") else v for k, v in data.items()}

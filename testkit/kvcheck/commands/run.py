@@ -16,10 +16,10 @@ from kvcheck.errors import UsageError
 from kvcheck.fuzz.findings import Finding
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.search import Budget, Search
+from kvcheck.models.catalogue import canonical_name
 from kvcheck.report.terminal import print_summary, progress
 from kvcheck.report.text import describe_failure
 from kvcheck.targets.choice import TargetChoice
-from kvengine.ext import find_architecture
 
 ONE_OF_EACH_KIND = ("llama", "gemma3", "mamba2", "granitehybrid")
 
@@ -38,7 +38,7 @@ def main(
     timeout: float,
     out: Path,
 ) -> int:
-    names = list(dict.fromkeys(find_architecture(name).name for name in archs or ONE_OF_EACH_KIND))
+    names = list(dict.fromkeys(canonical_name(name) for name in archs or ONE_OF_EACH_KIND))
     budget = Budget(seed=seed, examples=examples, seconds=time and time / len(names))
     choice, console = TargetChoice(target, backend.lower(), lib), Console(highlight=False)
     if not (existing := next(path for path in (out, *out.absolute().parents) if path.exists())).is_dir():

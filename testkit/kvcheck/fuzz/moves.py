@@ -82,7 +82,7 @@ class Moves:
         dice, seq, n_seq = self._dice, self._seq, len(self._history.seqs)
         good = self._feed((seq,))
         other = (self._other() if n_seq > 1 else n_seq,)
-        bad_token = dice.pick((self._history.model.hparams.n_vocab, -1))
+        bad_token = dice.pick((self._history.model.n_vocab, -1))
         whole = None if dice.one_in(3) else seq
         bad_arguments: list[Op] = [
             SeqRm(n_seq),
@@ -149,7 +149,7 @@ class Moves:
     def _feed(self, seqs: tuple[int, ...], n: int | None = None) -> Feed:
         free = n is None and not any(self._history.seqs[seq].entries for seq in seqs)
         start = self._dice.pick((1, 5, 250)) if free and self._dice.one_in(6) else None
-        return Feed(seqs, self._dice.tokens(n or self._length(), self._history.model.hparams.n_vocab), start)
+        return Feed(seqs, self._dice.tokens(n or self._length(), self._history.model.n_vocab), start)
 
     def _length(self) -> int:
         """Mostly short; otherwise at the edge of a micro-batch or a window."""

@@ -11,10 +11,10 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.ops import Decode, Feed, Load, Op, SeqRm, batch_order, wants_logits
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.fuzz import coverage
+from kvcheck.fuzz.oracles import Oracle, oracle_for
 from kvcheck.fuzz.outcome import Failure, Kind, Outcome, Status, Step, Tally
 from kvcheck.oracle.contract import NO_ROOM, Duty, Verdict, judge, pos_min_range
 from kvcheck.oracle.history import Entry, History
-from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.tolerance import relative_errors, tolerance
 from kvcheck.targets.driver import Driver
 from kvcheck.targets.protocol import CannotShift, Capabilities, Target
@@ -38,6 +38,7 @@ def run_case(target: Target, case: Case, watch: Watcher = lambda step: None) -> 
     model = case.build_model()
     capabilities = target.capabilities(model, case.context)
     try:
+        oracle = oracle_for(target, case)
         driver = Driver(target.open(model, case.context), capabilities)
     except Unsupported as reason:
         return Outcome(unsupported=str(reason))
@@ -45,7 +46,7 @@ def run_case(target: Target, case: Case, watch: Watcher = lambda step: None) -> 
         raise
     except Exception as error:
         return Outcome(failure=_raised(error).failure)
-    run = _Run(driver, capabilities, History.empty(model, case.context), watch)
+    run = _Run(driver, oracle, capabilities, History.empty(model, case.context), watch)
     failure = None
     try:
         for op in case.ops:
@@ -53,24 +54,30 @@ def run_case(target: Target, case: Case, watch: Watcher = lambda step: None) -> 
         run.probe()
     except _Failed as failed:
         failure = failed.failure
+    except Unsupported as reason:
+        return Outcome(unsupported=str(reason))
     finally:
         driver.close()
+        oracle.close()
     return Outcome(tuple(run.steps), failure, run.tally, frozenset(run.reached))
 
 
 class _Run:
-    def __init__(self, driver: Driver, capabilities: Capabilities, history: History, watch: Watcher) -> None:
+    def __init__(
+        self, driver: Driver, oracle: Oracle, capabilities: Capabilities, history: History, watch: Watcher
+    ) -> None:
         self.steps: list[Step] = []
         self.tally = Tally()
         self.reached: set[str] = set()
         self._driver = driver
+        self._oracle = oracle
         self._capabilities = capabilities
         self._history = history
         self._watch = watch
 
     def probe(self) -> None:
         """Only at the end: a decode flushes pending work, and would hide the faults in it."""
-        tokens = tuple(token % self._history.model.hparams.n_vocab for token in PROBE_TOKENS)
+        tokens = tuple(token % self._history.model.n_vocab for token in PROBE_TOKENS)
         live = self._history.live()
         refused = [seq for seq in live if not self.step(Decode((Feed((seq,), tokens),)), probe=True)]
         for seq in [seq for seq in live if seq not in refused] if refused else ():
@@ -110,6 +117,8 @@ class _Run:
         self._history = verdict.after
         if isinstance(op, Decode):
             self._check_logits(before, op, result)
+        else:
+            self._oracle.edited(before, op)
         self.reached.update(coverage.reached(before, op, self._history, self._check_bounds()))
         return Status.ACCEPTED, ""
 
@@ -139,21 +148,19 @@ class _Run:
     def _check_logits(self, before: History, op: Decode, result: Any) -> None:
         after, model = self._history, before.model
         lengths = [len(sequence.entries) for sequence in before.seqs]
-        computed: dict[tuple[Entry, ...], HostArray] = {}
         rows: dict[tuple[int, int], tuple[int, Entry, HostArray, float]] = {}
         for i, feed in enumerate(op.feeds):
             for seq in feed.seqs:
                 entries, start = after.seqs[seq].entries, lengths[seq]
                 lengths[seq] += len(feed.tokens)
                 new = entries[start : lengths[seq]]
-                if new not in computed:
-                    computed[new] = reference_logits(model, entries[:start], new)
+                logits = self._oracle.logits(seq, entries[:start], new)
                 allowed = tolerance(after, after.seqs[seq], self._capabilities.arithmetic)
                 for j, entry in enumerate(new):
-                    rows.setdefault((i, j), (seq, entry, computed[new][j], allowed))
+                    rows.setdefault((i, j), (seq, entry, logits[j], allowed))
         wanted = [rows[place] for place in batch_order(op) if wants_logits(op, *place)]
 
-        got, shape = np.asarray(result), (len(wanted), model.hparams.n_vocab)
+        got, shape = np.asarray(result), (len(wanted), model.n_vocab)
         if got.shape != shape and (wanted or got.size):
             raise _Failed(Kind.WRONG_SHAPE, f"the logits have the shape {got.shape}, and should have {shape}")
         errors = relative_errors(got, np.array([row[2] for row in wanted])) if wanted else ()

@@ -15,7 +15,7 @@ from kvcheck.fuzz.outcome import Outcome, Tally
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink
 from kvcheck.fuzz.strategies import cases, draw
-from kvcheck.models.tiny import tiny_model
+from kvcheck.models.catalogue import build_model
 
 EXAMPLES = 100
 _DRAWN_AT_ONCE = 25
@@ -63,7 +63,7 @@ class Search:
     def __init__(self, runner: Runner, arch: str, budget: Budget, fixed: Mapping[str, Any]) -> None:
         """Raises at once if the architecture or a fixed value is not valid."""
         hparams, options = split_settings(fixed)
-        model = tiny_model(arch, **hparams)
+        model = build_model(arch, hparams)
         ContextOptions(**options)
         spec = model.memory_spec
         self.result = Result(model.arch, spec.kind, dict.fromkeys(possible_states(spec), 0))

@@ -11,7 +11,7 @@ from kvcheck.cases.case import Case, ContextOptions, split_settings
 from kvcheck.cases.ops import Load, Op
 from kvcheck.fuzz.dice import N_BYTES, Dice
 from kvcheck.fuzz.moves import EDITS, Moves
-from kvcheck.models.tiny import tiny_model
+from kvcheck.models.catalogue import build_model, hparam_draws
 from kvcheck.oracle.contract import DEEP_REWIND, NO_ROOM, judge
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import MOST_SHIFTS
@@ -65,10 +65,10 @@ def _case(target: Target, arch: str, fixed: Mapping[str, Any], entropy: bytes) -
 
 
 def _hparams(arch: str, given: Mapping[str, Any], dice: Dice) -> dict[str, Any]:
-    menu = type(tiny_model(arch, **given).hparams).draws()
+    menu = hparam_draws(arch, given)
     drawn = {name: dice.pick(values[1:]) for name, values in menu.items() if dice.one_in(3)}
     try:
-        tiny_model(arch, **{**drawn, **given})
+        build_model(arch, {**drawn, **given})
     except ModelError:  # the drawn values do not suit the given ones
         return dict(given)
     return {**drawn, **given}

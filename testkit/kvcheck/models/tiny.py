@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+from kvcheck.models.tokenizer import favour_ascii, tiny_tokenizer
 from kvcheck.models.weights import random_values
 from kvengine import Model, ModelError
-from kvengine.ext import Architecture, HParams, Source, find_architecture
+from kvengine.ext import Architecture, HostArray, HParams, Source, Weight, find_architecture
 
 
 def tiny_model(arch: str, seed: int = 0, **hparams: Any) -> Model:
@@ -21,4 +22,11 @@ def tiny_model(arch: str, seed: int = 0, **hparams: Any) -> Model:
 
 @functools.lru_cache(maxsize=32)
 def _build(architecture: Architecture[Any], hparams: HParams, seed: int) -> Model:
-    return Model(architecture, hparams, lambda weight: random_values(weight, seed))
+    tokenizer = tiny_tokenizer(hparams.n_vocab)
+    head = "token_embd.weight" if hparams.tied else "output.weight"
+
+    def values(weight: Weight) -> HostArray:
+        array = random_values(weight, seed)
+        return favour_ascii(array) if weight.name == head and tokenizer else array
+
+    return Model(architecture, hparams, values, tokenizer=tokenizer)

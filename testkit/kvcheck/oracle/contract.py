@@ -66,7 +66,7 @@ def _invalid(history: History, op: Op) -> str | None:
     if isinstance(op, Decode):
         for feed in op.feeds:
             sequences = [history.seqs[seq] for seq in feed.seqs]
-            if not all(0 <= token < history.model.hparams.n_vocab for token in feed.tokens):
+            if not all(0 <= token < history.model.n_vocab for token in feed.tokens):
                 return "a token is outside the vocabulary"
             if len(sequences) > 1 and len({tuple((r.token, pos) for r, pos in s.entries) for s in sequences}) > 1:
                 return "one token goes to sequences with different histories"

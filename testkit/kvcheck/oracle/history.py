@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.cases.ops import Clear, Decode, Feed, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
-from kvengine import Model
+from kvcheck.models.catalogue import AnyModel
 from kvengine.ext import HostArray, Window
 
 
@@ -72,14 +72,14 @@ def sees(window: Window, query: int, key: int) -> bool:
 
 @dataclass(frozen=True)
 class History:
-    model: Model
+    model: AnyModel
     options: ContextOptions
     seqs: tuple[Sequence, ...]
     slots: Mapping[int, Sequence | tuple[Sequence, ...]]
     """The snapshots: of one sequence, or of all."""
 
     @classmethod
-    def empty(cls, model: Model, options: ContextOptions) -> "History":
+    def empty(cls, model: AnyModel, options: ContextOptions) -> "History":
         return cls(model, options, (Sequence(),) * options.n_seq_max, {})
 
     def live(self) -> list[int]:

@@ -13,6 +13,8 @@ from kvengine.ext import unknown
 _BUILT_IN = {
     "engine": "kvcheck.targets.engine:EngineTarget",
     "llama.cpp": "kvcheck.targets.llama_cpp.target:LlamaCppTarget",
+    "transformers": "kvcheck.targets.transformers.target:TransformersTarget",
+    "mlx-lm": "kvcheck.targets.mlx_lm.target:MlxLmTarget",
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported
+from kvcheck.models.catalogue import AnyModel
 from kvcheck.targets.protocol import Capabilities
 from kvengine import BackendError, Context, MemoryOptions, Model
 from kvengine.ext import get_backend
@@ -17,7 +18,7 @@ class EngineTarget:
         get_backend(backend)  # so that a missing one is reported before any case runs
         self.backend = backend
 
-    def capabilities(self, model: Model, options: ContextOptions) -> Capabilities:
+    def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
         spec = model.memory_spec
         menu: dict[str, tuple[Any, ...]] = {
             "n_ctx": (64, 12, 16, 24, 32, 48, 64, 96, 128, 128, 128, 320),
@@ -32,10 +33,12 @@ class EngineTarget:
         if spec.windows or spec.states:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
-            menu["n_gpu_layers"] = (None, None, 1, max(len(model.layers) - 1, 1))
+            menu["n_gpu_layers"] = (None, None, 1, 2)
         return Capabilities(options=menu)
 
-    def open(self, model: Model, options: ContextOptions) -> "EngineSession":
+    def open(self, model: AnyModel, options: ContextOptions) -> Any:
+        if not isinstance(model, Model):
+            raise Unsupported(f"the engine has no architecture for {model.arch}; choose another --target")
         memory = {option.name: getattr(options, option.name) for option in dataclasses.fields(MemoryOptions)}
         try:
             context = Context(

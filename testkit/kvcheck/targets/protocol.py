@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import ArrayLike
 
-from kvcheck.cases.case import ContextOptions
+from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import OPS, Op
+from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.contract import Verdict
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import Arithmetic
-from kvengine import Batch, Model, Refused
+from kvengine import Batch, Refused
 
 
 class CannotShift(Refused):
@@ -32,7 +34,9 @@ class Capabilities:
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The values to draw for each context option. Repeat a value to make it likelier. Others keep their defaults."""
     preconditions: Sequence[Rule] = ()
-    """What the engine's docs forbid or leave open. Such an operation is never sent."""
+    """What the engine's docs forbid. Such an operation is never sent."""
+    quirks: Sequence[Rule] = ()
+    """What the engine does surprisingly, but not against its docs. Such an operation is sent only in a strict run."""
     refusals: Sequence[Rule] = ()
     """What the engine's docs allow it to refuse, beyond what the contract allows."""
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
@@ -41,7 +45,8 @@ class Capabilities:
         """Why this operation must not be sent, if it must not."""
         if op.name not in self.ops:
             return f"the target has no {op.name}"
-        return next((rule.text for rule in self.preconditions if rule.applies(history, op, verdict)), None)
+        rules = (*self.preconditions, *self.quirks)
+        return next((rule.text for rule in rules if rule.applies(history, op, verdict)), None)
 
 
 class Session(Protocol):
@@ -62,16 +67,31 @@ class Session(Protocol):
     def bounds(self, seq: int) -> tuple[int, int]:
         """The lowest and highest position held, or (-1, -1). Optional."""
 
+    def forward(self, tokens: Sequence[int]) -> ArrayLike:
+        """A row of logits for each token, from position 0, computed without any cache. Optional."""
+
     def close(self) -> None:
         """Optional."""
 
 
 @runtime_checkable
 class Target(Protocol):
+    """A target may also have `version`, a string; `isolated = True`, to run in a worker process; and `Reproducing`."""
+
     name: str
 
-    def capabilities(self, model: Model, options: ContextOptions) -> Capabilities:
+    def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
         """Called with the default options too, to learn which to draw."""
 
-    def open(self, model: Model, options: ContextOptions) -> Session:
+    def open(self, model: AnyModel, options: ContextOptions) -> Session:
         """A fresh context. Raise `kvcheck.Unsupported` for a model or options that the engine lacks."""
+
+
+@runtime_checkable
+class Reproducing(Protocol):
+    def reproducer(self, case: Case, ops: Sequence[Op], folder: Path) -> str:
+        """Write the model, and a program that shows the fault with this engine alone. Return the command to run there.
+
+        `ops` are the operations that were sent, probes included; the last is the one that failed. The program exits
+        with a status other than 0 if the fault shows.
+        """

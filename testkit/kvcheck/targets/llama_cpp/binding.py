@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cffi
 import pcpp
@@ -52,7 +52,7 @@ class Library:
             raise UsageError(f"{build.library} is older than the llama_memory interface, which kvcheck drives")
         self.errors: list[str] = []
         self._log = self.ffi.callback("void(int, const char *, void *)", self._on_log)
-        self.llama_log_set(self.ffi.cast("void *", self._log), ffi.NULL)
+        self.llama_log_set(self.ffi.cast("void *", cast(Any, self._log)), ffi.NULL)
         _load_backends(build.library)
         self.llama_backend_init()
 

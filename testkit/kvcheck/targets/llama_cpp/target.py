@@ -7,6 +7,7 @@ from typing import Any
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported, UsageError
+from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.targets.llama_cpp.binding import Library, read_header
 from kvcheck.targets.llama_cpp.locate import find_build
@@ -28,9 +29,9 @@ class LlamaCppTarget:
         self.backend = backend
         self.build = find_build(lib)
         self._ffi = read_header(self.build.header)
-        self._models: dict[tuple[Model, int], Any] = {}
+        self._models: dict[tuple[AnyModel, int], Any] = {}
 
-    def capabilities(self, model: Model, options: ContextOptions) -> Capabilities:
+    def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
         spec = model.memory_spec
         # llama.cpp rounds each cache up to 256 cells, so smaller sizes would never fill.
         menu: dict[str, tuple[Any, ...]] = {
@@ -52,9 +53,9 @@ class LlamaCppTarget:
         arithmetic = Arithmetic("f16" if half else "f32", f32_angles=True)
         return Capabilities(options=menu, preconditions=PRECONDITIONS, refusals=REFUSALS, arithmetic=arithmetic)
 
-    def open(self, model: Model, options: ContextOptions) -> LlamaCppSession:
+    def open(self, model: AnyModel, options: ContextOptions) -> Any:
         offloaded = 0 if self.backend == "cpu" else 999 if options.n_gpu_layers is None else options.n_gpu_layers
-        return LlamaCppSession(self._library, self._loaded(model, offloaded), model.hparams.n_vocab, options)
+        return LlamaCppSession(self._library, self._loaded(model, offloaded), model.n_vocab, options)
 
     @functools.cached_property
     def _library(self) -> Library:
@@ -63,7 +64,7 @@ class LlamaCppTarget:
             raise UsageError(f"{self.build.library} has no GPU backend, or finds no device")
         return library
 
-    def _loaded(self, model: Model, n_gpu_layers: int) -> Any:
+    def _loaded(self, model: AnyModel, n_gpu_layers: int) -> Any:
         lib = self._library
         if (model, n_gpu_layers) not in self._models:
             if len(self._models) == _MOST_MODELS:
@@ -86,5 +87,5 @@ class LlamaCppTarget:
 
 
 @functools.lru_cache(maxsize=_MOST_MODELS)
-def _op_names(model: Model) -> frozenset[str]:
-    return frozenset(node.op for node in Blueprint(model).plan.nodes)
+def _op_names(model: AnyModel) -> frozenset[str]:
+    return frozenset(node.op for node in Blueprint(model).plan.nodes) if isinstance(model, Model) else frozenset()

@@ -1,0 +1,60 @@
+"""Tests that need another engine or a GPU carry a `needs` mark, and skip with a reason where it is missing.
+
+`--require NAME` turns those skips into failures, so that CI cannot go green by losing an install step.
+"""
+
+import functools
+import importlib.util
+import os
+import shutil
+
+import pytest
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+pytest_plugins = ["pytester"]
+
+MODULES = {"transformers": ("transformers", "torch"), "mlx-lm": ("mlx_lm",), "cupy": ("cupy",)}
+PROGRAMS = {"cc": "cc", "graphviz": "dot", "chromium": "chromium"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require", action="append", default=[], metavar="NAME", help="fail where NAME is missing")
+
+
+def pytest_configure(config):
+    names = ", ".join(("llama.cpp", "cuda", "hub", *MODULES, *PROGRAMS))
+    config.addinivalue_line("markers", f"needs(*names): needs one or more of {names}")
+
+
+@functools.cache
+def why_missing(name):
+    import kvcheck
+    import kvengine.ext
+
+    if name in MODULES:
+        absent = [module for module in MODULES[name] if importlib.util.find_spec(module) is None]
+        return absent and f"{absent[0]} is not installed"
+    if name in PROGRAMS:
+        return shutil.which(PROGRAMS[name]) is None and f"{PROGRAMS[name]} is not on PATH"
+    if name == "hub":
+        return not os.environ.get("KVCHECK_DOWNLOADS") and "set KVCHECK_DOWNLOADS=1 to download real models"
+    try:
+        if name == "cuda":
+            kvengine.ext.get_backend("cuda")
+        else:
+            kvcheck.load_target(name)
+    except (kvcheck.UsageError, kvengine.BackendError) as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    for name in (name for mark in item.iter_markers("needs") for name in mark.args):
+        if reason := why_missing(name):
+            (pytest.fail if name in item.config.getoption("--require") else pytest.skip)(f"needs {name}: {reason}")
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.needs("cuda"))])
+def backend(request):
+    return request.param
