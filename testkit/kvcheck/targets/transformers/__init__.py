@@ -1,0 +1,1 @@
+"""Hugging Face transformers as a target, through its public API."""
