@@ -69,7 +69,9 @@ class TransformersSession:
     def __init__(self, model: Any, n_vocab: int) -> None:
         self._model, self._n_vocab = model, n_vocab
         parameters = inspect.signature(model.forward).parameters
-        self._keyword = next((name for name in ("cache_params", "state") if name in parameters), "past_key_values")
+        self._keyword = next(
+            (name for name in ("cache", "cache_params", "state") if name in parameters), "past_key_values"
+        )
         self._caches: dict[int, Any] = {}
 
     def forward(self, tokens: Sequence[int]) -> Any:
