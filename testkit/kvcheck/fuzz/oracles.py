@@ -5,7 +5,7 @@ from typing import Protocol
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.ops import Op
-from kvcheck.errors import Unsupported
+from kvcheck.fuzz.self_replay import SelfReplayOracle
 from kvcheck.oracle.history import Entry, History
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.targets.protocol import Target
@@ -43,5 +43,5 @@ class ExactOracle:
 def oracle_for(target: Target, case: Case) -> Oracle:
     model = case.build_model()
     if case.self_replay or not isinstance(model, Model):
-        raise Unsupported(f"{model.arch} has no exact oracle")
+        return SelfReplayOracle(target, case)
     return ExactOracle(model)
