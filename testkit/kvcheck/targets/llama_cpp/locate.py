@@ -1,5 +1,6 @@
 """Finding a build's library and its header."""
 
+import importlib.util
 import os
 import shutil
 from collections.abc import Iterable
@@ -10,7 +11,9 @@ from kvcheck.errors import UsageError
 
 _LIBRARIES = ("libllama.so", "libllama.dylib", "llama.dll", "libllama.dll")
 _LIBRARY_FOLDERS = ("lib", "lib64", "bin", ".", "build/bin", "bin/Release", "build/bin/Release", "Library/bin")
-_HEADER_FOLDERS = ("include", "Library/include", ".", "../include", "../../include")
+_PYTHON_PACKAGES = ("llama_cpp/lib", "lib/python*/site-packages/llama_cpp/lib", "Lib/site-packages/llama_cpp/lib")
+_HEADER_FOLDERS = (".", "include", "../include", "../../include", "../../../include")
+"""Seen from the library's folder, nearest first."""
 _HOW_TO_GET = (
     "Get one with `micromamba create -p DIR -c conda-forge 'llama.cpp=*=cpu*'`, or build llama.cpp with "
     "-DBUILD_SHARED_LIBS=ON, and pass --lib DIR"
@@ -24,29 +27,34 @@ class Build:
 
 
 def find_build(lib: str | None = None) -> Build:
-    """Under `lib`: an install prefix, a source tree, a build folder or the library itself.
+    """Under `lib`: an install prefix, a source tree, a build folder, a Python environment or the library itself.
 
-    Without it: under $KVCHECK_LLAMA_CPP, beside `llama-cli` on PATH, or in the active conda environment.
+    Without it: under $KVCHECK_LLAMA_CPP, beside `llama-cli` on PATH, in the active conda environment, or in an
+    installed llama-cpp-python.
     """
     lib = lib or os.environ.get("KVCHECK_LLAMA_CPP")
     if lib:
         return _under(Path(lib).expanduser().resolve())
-    program = shutil.which("llama-cli")
-    places = [Path(program).resolve().parent.parent] if program else []
+    program, package = shutil.which("llama-cli"), importlib.util.find_spec("llama_cpp")
+    places = list(Path(program).resolve().parents[:2]) if program else []
     places += [Path(prefix) for prefix in [os.environ.get("CONDA_PREFIX")] if prefix]
+    places += map(Path, (package and package.submodule_search_locations) or ())
     for place in places:
         if _library_under(place):
             return _under(place)
-    raise UsageError(f"llama.cpp was found neither beside llama-cli on PATH nor in a conda environment. {_HOW_TO_GET}")
+    raise UsageError(
+        "llama.cpp was not found beside llama-cli on PATH, in a conda environment or in llama-cpp-python. "
+        + _HOW_TO_GET
+    )
 
 
 def _under(place: Path) -> Build:
     if not place.exists():
         raise UsageError(f"{place} does not exist. {_HOW_TO_GET}")
-    library, root = (place, place.parent) if place.is_file() else (_library_under(place), place)
+    library = place if place.is_file() else _library_under(place)
     if library is None:
         raise UsageError(f"{place} holds no shared llama library. {_HOW_TO_GET}")
-    header = _first(root / folder / "llama.h" for folder in (*_cmake_sources(library), *_HEADER_FOLDERS))
+    header = _first(library.parent / folder / "llama.h" for folder in (*_cmake_sources(library), *_HEADER_FOLDERS))
     if header is None:
         raise UsageError(f"{library} has no llama.h beside it; the binding is made from the build's own header")
     return Build(library, header.resolve())
@@ -60,7 +68,9 @@ def _cmake_sources(library: Path) -> list[str]:
 
 
 def _library_under(place: Path) -> Path | None:
-    return _first(place / folder / name for folder in _LIBRARY_FOLDERS for name in _LIBRARIES)
+    folders = [place / folder for folder in _LIBRARY_FOLDERS]
+    folders += [folder for pattern in _PYTHON_PACKAGES for folder in sorted(place.glob(pattern))]
+    return _first(folder / name for folder in folders for name in _LIBRARIES)
 
 
 def _first(paths: Iterable[Path]) -> Path | None:

@@ -1,45 +1,98 @@
-"""Where llama.cpp's own rules differ from the contract. Each is from `llama.h`, or from an assertion that says so."""
+"""Where llama.cpp's own rules differ from the contract. docs/target-llama-cpp.md gives the source of each."""
 
-from kvcheck.cases.ops import Decode, Load, Op, SeqAdd, SeqCp, SeqDiv, SeqRm
-from kvcheck.oracle.contract import BACK_IN_VIEW, Duty, Verdict, comes_back_into_view, edited
+from kvcheck.cases.ops import Decode, Load, Op, SeqAdd, SeqCp, SeqDiv, SeqRm, seqs_named
+from kvcheck.oracle.contract import BACK_IN_VIEW, Duty, Verdict, comes_back_into_view, edited, room
 from kvcheck.oracle.history import History, within
 from kvcheck.targets.protocol import Rule
 
 
+def _one_stream(history: History) -> bool:
+    return history.options.kv_unified or len(history.seqs) == 1
+
+
+def _unknown_seq(history: History, op: Op) -> bool:
+    return not all(0 <= seq < len(history.seqs) for seq in seqs_named(op))
+
+
 def _invalid_call(history: History, op: Op, verdict: Verdict) -> bool:
-    if isinstance(op, Decode):  # llama_decode validates its batch, but cannot compare histories
-        negative = any((feed.start or 0) < 0 for feed in op.feeds)
-        return negative or (verdict.duty is Duty.MUST_REFUSE and any(len(feed.seqs) > 1 for feed in op.feeds))
-    if isinstance(op, Load) and op.cut and (op.seq is None or 0 <= op.seq < len(history.seqs)):
-        return isinstance(history.slots[op.slot], tuple) != (op.seq is None)
-    return verdict.duty is Duty.MUST_REFUSE
+    if isinstance(op, Load):  # it can refuse a damaged snapshot
+        return _unknown_seq(history, op) or isinstance(history.slots[op.slot], tuple) != (op.seq is None)
+    return not isinstance(op, Decode) and verdict.duty is Duty.MUST_REFUSE
 
 
 def _batch_too_long(history: History, op: Op, verdict: Verdict) -> bool:
     return isinstance(op, Decode) and sum(len(feed.tokens) for feed in op.feeds) > history.options.n_ctx
 
 
+def _couples_strangers(history: History, op: Op, verdict: Verdict) -> bool:
+    """llama_decode compares only the bounds of the sequences."""
+    if not isinstance(op, Decode) or _unknown_seq(history, op):
+        return False
+    groups = [[history.seqs[seq] for seq in feed.seqs] for feed in op.feeds if len(feed.seqs) > 1]
+    return any(len({s.entries for s in group}) > 1 and len({s.next_pos for s in group}) == 1 for group in groups)
+
+
 def _back_in_view(history: History, op: Op, verdict: Verdict) -> bool:
     return any(comes_back_into_view(history, old, new) for old, new in edited(history, op, verdict.after))
 
 
+def _copies_range_across(history: History, op: Op, verdict: Verdict) -> bool:
+    across = bool(history.model.memory_spec.attention) and not _one_stream(history)
+    return isinstance(op, SeqCp) and op.src != op.dst and across and bool(op.p0 or op.p1 is not None)
+
+
+def _trims_by_copy(history: History, op: Op, verdict: Verdict) -> bool:
+    return isinstance(op, SeqCp) and op.src == op.dst and verdict.after.seqs[op.dst] != history.seqs[op.src]
+
+
+PRECONDITIONS = (
+    Rule("calls that cannot refuse must be given valid arguments", _invalid_call),
+    Rule("a batch must not be longer than n_batch", _batch_too_long),
+    Rule("sequences that get one token together must hold the same tokens", _couples_strangers),
+    Rule(f"the caller must consult seq_pos_min before an edit by which {BACK_IN_VIEW}", _back_in_view),
+    Rule("between per-sequence caches, only a whole sequence can be copied", _copies_range_across),
+    Rule("a copy only adds tokens, so one onto its own source cannot drop any", _trims_by_copy),
+)
+
+
 def _moves_shared(history: History, op: Op, verdict: Verdict) -> bool:
-    spec = history.model.memory_spec
-    if not isinstance(op, SeqAdd | SeqDiv) or not (history.options.kv_unified or spec.states):
+    if not isinstance(op, SeqAdd | SeqDiv):
         return False
-    moved = {record for record, pos in history.seqs[op.seq].entries if within(pos, op.p0, op.p1)}
-    return any(
-        record in moved for seq, other in enumerate(history.seqs) if seq != op.seq for record, _ in other.entries
-    )
+    # A recurrent cell stands for a sequence's last token alone.
+    cells = slice(None) if history.model.memory_spec.attention and _one_stream(history) else slice(-1, None)
+    if cells.start and not history.model.memory_spec.states:
+        return False
+    moved = {record for record, pos in history.seqs[op.seq].entries[cells] if within(pos, op.p0, op.p1)}
+    others = (other for seq, other in enumerate(history.seqs) if seq != op.seq)
+    return any(record in moved for other in others for record, _ in other.entries[cells])
 
 
-def _copies_range(history: History, op: Op, verdict: Verdict) -> bool:
-    if not isinstance(op, SeqCp) or (op.p0, op.p1) == (None, None):
+def _copies_earlier_state(history: History, op: Op, verdict: Verdict) -> bool:
+    if not isinstance(op, SeqCp) or not history.model.memory_spec.states:
         return False
-    if op.src == op.dst or not history.options.kv_unified:
-        return True
-    source, copy = history.seqs[op.src].entries, verdict.after.seqs[op.dst].entries
-    return bool(history.model.memory_spec.states) and source[-1:] != copy[-1:]
+    return history.seqs[op.src].entries[-1:] != verdict.after.seqs[op.dst].entries[-1:]
+
+
+def _fails_over_tokens(history: History, op: Op, verdict: Verdict) -> bool:
+    if not isinstance(op, Load) or not any(op.seq in (None, seq) for seq in history.live()):
+        return False
+    bounded = op.seq is not None and bool(history.model.memory_spec.attention)
+    return bool(op.cut) or (bounded and room(verdict.after, seqs_named(op)) < 0)
+
+
+def _unchecked_batch(history: History, op: Op, verdict: Verdict) -> bool:
+    if not isinstance(op, Decode):
+        return False
+    any_id = history.options.kv_unified and not history.model.memory_spec.states
+    return any((feed.start or 0) < 0 or (any_id and max(feed.seqs) >= len(history.seqs)) for feed in op.feeds)
+
+
+QUIRKS = (
+    Rule("a position belongs to a cell, so moving a shared one moves every sequence that has it", _moves_shared),
+    Rule("a copy takes the source's latest recurrent state, whatever its range", _copies_earlier_state),
+    Rule("a load that fails may have dropped what its destination held", _fails_over_tokens),
+    Rule("a batch may have a negative position, and in a unified cache an id past n_seq_max", _unchecked_batch),
+)
 
 
 def _partial_removal(history: History, op: Op, verdict: Verdict) -> bool:
@@ -48,17 +101,9 @@ def _partial_removal(history: History, op: Op, verdict: Verdict) -> bool:
 
 def _shares_tokens(history: History, op: Op, verdict: Verdict) -> bool:
     spec = history.model.memory_spec
-    plain = history.options.kv_unified and not spec.states and not spec.windows
+    plain = _one_stream(history) and not spec.states and not spec.windows
     return isinstance(op, Decode) and not plain and any(len(feed.seqs) > 1 for feed in op.feeds)
 
-
-PRECONDITIONS = (
-    Rule("calls that cannot refuse must be given valid arguments", _invalid_call),
-    Rule("a batch must not be longer than n_batch", _batch_too_long),
-    Rule(f"the caller must consult seq_pos_min before an edit by which {BACK_IN_VIEW}", _back_in_view),
-    Rule("a position belongs to a cell, so moving a shared one moves every sequence that has it", _moves_shared),
-    Rule("a range can be copied only within a unified cache, and a recurrent state only whole", _copies_range),
-)
 
 REFUSALS = (
     Rule("seq_rm returns false if a partial sequence cannot be removed", _partial_removal),

@@ -1,47 +1,24 @@
 """One llama.cpp context."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported
 from kvcheck.targets.llama_cpp.binding import Library
 from kvcheck.targets.protocol import CannotShift
 from kvengine import Batch, Refused
 from kvengine.ext import HostArray
 
-GGML_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
-
-
-def context_fields(options: ContextOptions) -> dict[str, int]:
-    """The fields of `llama_context_params` to set. A build has `flash_attn` or `flash_attn_type`."""
-    # Without flash attention the values are stored transposed, and cannot be quantised.
-    value_type = "f16" if options.cache_type == "q8_0" and not options.flash_attn else options.cache_type
-    return {
-        "n_ctx": options.n_ctx,
-        "n_batch": max(options.n_ctx, options.n_ubatch),
-        "n_ubatch": options.n_ubatch,
-        "n_seq_max": options.n_seq_max,
-        "n_rs_seq": options.n_rollback,
-        "n_threads": 1,
-        "n_threads_batch": 1,
-        "kv_unified": options.kv_unified,
-        "swa_full": options.swa_full,
-        "flash_attn": options.flash_attn,
-        "flash_attn_type": int(options.flash_attn),
-        "type_k": GGML_TYPES[options.cache_type],
-        "type_v": GGML_TYPES[value_type],
-    }
-
 
 class LlamaCppSession:
-    def __init__(self, lib: Library, model: Any, n_vocab: int, options: ContextOptions) -> None:
+    def __init__(self, lib: Library, model: Any, n_vocab: int, fields: Mapping[str, int]) -> None:
+        """`fields` are those of `llama_context_params` to set."""
         self._lib, self._ffi, self._n_vocab = lib, lib.ffi, n_vocab
         params = lib.llama_context_default_params()
-        for name, value in context_fields(options).items():
-            if hasattr(params, name):
-                setattr(params, name, value)
+        for name, value in fields.items():
+            setattr(params, name, value)
         lib.errors.clear()
         self._context = lib.llama_init_from_model(model, params)
         if not self._context:

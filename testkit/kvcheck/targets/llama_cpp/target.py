@@ -10,9 +10,11 @@ from kvcheck.errors import Unsupported, UsageError
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.targets.llama_cpp.binding import Library, read_header
+from kvcheck.targets.llama_cpp.interface import Interface
 from kvcheck.targets.llama_cpp.locate import find_build
-from kvcheck.targets.llama_cpp.rules import PRECONDITIONS, REFUSALS
+from kvcheck.targets.llama_cpp.rules import PRECONDITIONS, QUIRKS, REFUSALS
 from kvcheck.targets.llama_cpp.session import LlamaCppSession
+from kvcheck.targets.llama_cpp.version import build_version
 from kvcheck.targets.protocol import Capabilities
 from kvengine import Blueprint, Model
 
@@ -28,14 +30,17 @@ class LlamaCppTarget:
             raise UsageError(f"llama.cpp runs on the backend cpu or cuda, not {backend}")
         self.backend = backend
         self.build = find_build(lib)
+        self.version = build_version(self.build.library)
         self._ffi = read_header(self.build.header)
+        self._interface = Interface.of(self.build.header, self._ffi)
         self._models: dict[tuple[AnyModel, int], Any] = {}
 
     def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
         spec = model.memory_spec
-        # llama.cpp rounds each cache up to 256 cells, so smaller sizes would never fill.
+        # llama.cpp rounds each cache up to 256 cells, so smaller sizes would never fill. Larger ones are needed for
+        # a window-size cache that is smaller than the other, and for per-sequence caches that fill.
         menu: dict[str, tuple[Any, ...]] = {
-            "n_ctx": (256, 256, 256, 1024),
+            "n_ctx": (256, 256, 256, 256, 512, 1024),
             "n_seq_max": (3, 1, 2, 2, 3, 4),
             "n_ubatch": (32, 1, 2, 3, 4, 8, 32),
             "kv_unified": (True, True, False),
@@ -46,16 +51,28 @@ class LlamaCppTarget:
             menu["flash_attn"] = (False, False, False, True)
         if spec.windows:
             menu["swa_full"] = (False, False, True)
+        if spec.states:  # llama.cpp ignores it for an architecture that cannot roll back
+            menu["n_rollback"] = (0, 0, 0, 3)
         if self.backend == "cuda":
             menu["n_gpu_layers"] = (None, None, 1)
         # Flash attention accumulates in half precision, and GELU comes from a half-precision table.
         half = (options.flash_attn and bool(spec.attention)) or "gelu" in _op_names(model) or self.backend == "cuda"
         arithmetic = Arithmetic("f16" if half else "f32", f32_angles=True)
-        return Capabilities(options=menu, preconditions=PRECONDITIONS, refusals=REFUSALS, arithmetic=arithmetic)
+        return Capabilities(
+            ops=self._interface.ops,
+            options={name: values for name, values in menu.items() if self._interface.has_option(name)},
+            preconditions=PRECONDITIONS,
+            quirks=QUIRKS,
+            refusals=REFUSALS,
+            arithmetic=arithmetic,
+        )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
-        offloaded = 0 if self.backend == "cpu" else 999 if options.n_gpu_layers is None else options.n_gpu_layers
-        return LlamaCppSession(self._library, self._loaded(model, offloaded), model.n_vocab, options)
+        fields = self._interface.context_fields(options)
+        return LlamaCppSession(self._library, self._loaded(model, self._offloaded(options)), model.n_vocab, fields)
+
+    def _offloaded(self, options: ContextOptions) -> int:
+        return 0 if self.backend == "cpu" else 999 if options.n_gpu_layers is None else options.n_gpu_layers
 
     @functools.cached_property
     def _library(self) -> Library:

@@ -1,0 +1,31 @@
+"""Naming a build without loading it. `llama.h` has no call that tells, so the files around the library must."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_FIRST_BUILD = 5000
+"""A build's number counts git commits, so a shallow clone or a packager's recipe gives one that is far too low."""
+
+
+def build_version(library: Path) -> str:
+    """The build number; else llama-cpp-python's version; else the commit; else "unknown"."""
+    return next(_clues(library), "unknown")
+
+
+def _clues(library: Path) -> Iterator[str]:
+    folders = library.parents[:3]
+    for record in (path for folder in folders for path in folder.glob("conda-meta/llama.cpp-*.json")):
+        if library.name in _text(record):  # else the library was built inside the environment, not installed by conda
+            yield record.name.split("-")[1]
+    places = [folder / place for folder in folders[:2] for place in ("cmake/llama", "lib/cmake/llama", ".")]
+    cmake = "".join(_text(place / "llama-config.cmake") for place in places)
+    numbers = re.findall(r"LLAMA_BUILD_NUMBER\s+(\d+)", cmake) + re.findall(r"\.0\.0\.(\d+)", library.resolve().name)
+    yield from (number for number in numbers if int(number) >= _FIRST_BUILD)
+    for record in (path for folder in folders for path in folder.glob("llama_cpp_python-*.dist-info")):
+        yield f"llama-cpp-python-{record.stem.split('-')[1]}"
+    yield from (f"commit-{commit}" for commit in re.findall(r"LLAMA_BUILD_COMMIT\s+([0-9a-f]{7,})", cmake))
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
