@@ -114,7 +114,7 @@ def test_a_reference_that_fails_skips_the_case(forward):
 
 
 def test_the_reference_stays_inside_the_preconditions():
-    no_head_shift = kvcheck.Rule("", lambda history, op, verdict: isinstance(op, SeqAdd) and not op.p0)
+    no_head_shift = kvcheck.Rule("only tails move", lambda history, op, verdict: isinstance(op, SeqAdd) and not op.p0)
     target = Wrapped([no_head_shift])
     outcome = run(target, PROMPT, SeqRm(0, 2, 3), SeqAdd(0, -1, 3))
     assert (outcome.failure, outcome.unsupported) == (None, None)
