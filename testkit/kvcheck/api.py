@@ -6,9 +6,11 @@ from typing import Any
 from kvcheck.cases.case import Case
 from kvcheck.cases.files import format_case, load_case
 from kvcheck.errors import UsageError
+from kvcheck.fuzz.known import load_known
 from kvcheck.fuzz.outcome import Outcome
 from kvcheck.fuzz.runner import TIMEOUT, Runner
-from kvcheck.fuzz.search import Budget, Result, Search
+from kvcheck.fuzz.search import Result, Search, SearchOptions
+from kvcheck.fuzz.strategies import USUAL_LENGTH
 from kvcheck.report.text import describe_failure
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.protocol import Target
@@ -37,6 +39,11 @@ def find_faults(
     examples: int | None = None,
     time: float | None = None,
     max_findings: int = 20,
+    length: int = USUAL_LENGTH,
+    shard: tuple[int, int] = (1, 1),
+    known: PathLike | None = None,
+    strict: bool = False,
+    self_replay: bool = False,
     backend: str = "cpu",
     lib: PathLike | None = None,
     jobs: int = 1,
@@ -44,9 +51,20 @@ def find_faults(
     **fixed: Any,
 ) -> Result:
     """Fuzz one architecture. Further keywords fix hyperparameters and context options that would be drawn."""
-    budget = Budget(seed=seed, examples=examples, seconds=time, max_findings=max_findings)
+    options = SearchOptions(
+        seed=seed,
+        examples=examples,
+        seconds=time,
+        max_findings=max_findings,
+        length=length,
+        shard=shard,
+        strict=strict,
+        self_replay=self_replay,
+        fixed=fixed,
+    )
+    entries = [] if known is None else load_known(known)
     with Runner(_chosen(target, backend, lib), jobs=jobs, timeout=timeout) as runner:
-        return Search(runner, arch, budget, fixed).run()
+        return Search(runner, arch, options, entries).run()
 
 
 def check(target: Target | str, arch: str, **options: Any) -> Result:
@@ -71,7 +89,7 @@ def replay(
     """Run a case or a case file, then probe every live sequence."""
     loaded = case if isinstance(case, Case) else load_case(case)
     with Runner(_chosen(target, backend, lib), timeout=timeout) as runner:
-        return runner.run(loaded)
+        return runner.run(loaded, explain=True)
 
 
 def load_target(name: str, *, backend: str = "cpu", lib: PathLike | None = None) -> Target:

@@ -17,12 +17,18 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Arch = Annotated[str, Argument(metavar="ARCH", help="An architecture from `kvcheck list`.")]
-Target = Annotated[str, Option(metavar="NAME", help="engine, llama.cpp, or module:attribute for your own.")]
+Target = Annotated[str, Option(metavar="NAME", help="engine, llama.cpp, transformers, mlx-lm, or module:attribute.")]
 Backend = Annotated[str, Option(metavar="NAME", help="cpu, cuda or simulated.")]
 Lib = Annotated[str | None, Option(metavar="PREFIX", help="A llama.cpp install or build folder.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", min=0.1, help="When a case in a worker process counts as hung.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter or context option.")]
+ModelPath = Annotated[Path | None, Option(metavar="PATH", help="A real GGUF file or Hugging Face folder.")]
+Known = Annotated[Path | None, Option(metavar="FILE", help="Accepted findings, which leave the exit status 0.")]
+Strict = Annotated[bool, Option("--strict", help="Also try the target's quirks, and count them as findings.")]
+SelfReplay = Annotated[bool, Option("--self-replay", help="Judge by self-replay even where there is an exact oracle.")]
+Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write a JSON report.")]
+Junit = Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit XML report.")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")]
 
 
 def _call(command: str, arguments: dict[str, Any]) -> None:
@@ -37,13 +43,23 @@ def run(
     target: Target = "engine",
     backend: Backend = "cpu",
     lib: Lib = None,
+    model: ModelPath = None,
     settings: Settings = None,
     seed: Annotated[int, Option(metavar="N", min=0, help="The same seed draws the same cases.")] = 0,
     examples: Annotated[int | None, Option(metavar="N", min=1, help="Cases an architecture.  [default: 100]")] = None,
     time: Annotated[float | None, Option(metavar="SECONDS", min=0.001, help="For all architectures together.")] = None,
     jobs: Annotated[int, Option(metavar="N", min=1, max=256, help="Worker processes.")] = 1,
+    shard: Annotated[str, Option(metavar="I/N", help="Run only share I of N of the cases.")] = "1/1",
+    length: Annotated[int, Option(metavar="N", help="The most moves in a case.")] = 16,
     timeout: Timeout = 60,
+    strict: Strict = False,
+    self_replay: SelfReplay = False,
+    known: Known = None,
+    write_known: Annotated[Path | None, Option(metavar="FILE", help="Add the new findings to this file.")] = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where findings are written.")] = Path("kvcheck-findings"),
+    json_file: Json = None,
+    junit: Junit = None,
+    html: Html = None,
 ) -> None:
     """Fuzz an engine's memory, and shrink each failure to a case file."""
     _call("run", locals())
@@ -55,8 +71,16 @@ def replay(
     target: Target = "engine",
     backend: Backend = "cpu",
     lib: Lib = None,
+    model: ModelPath = None,
     settings: Settings = None,
     timeout: Timeout = 60,
+    strict: Strict = False,
+    self_replay: SelfReplay = False,
+    known: Known = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write a failure's model and standalone program.")] = None,
+    json_file: Json = None,
+    junit: Junit = None,
+    html: Html = None,
 ) -> None:
     """Run one case, then probe every live sequence."""
     _call("replay", locals())
@@ -64,18 +88,20 @@ def replay(
 
 @app.command()
 def make(
-    arch: Arch,
     output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="A .gguf file, or a Hugging Face folder.")],
+    arch: Annotated[str | None, Argument(metavar="[ARCH]", help="From `kvcheck list`, unless --like is given.")] = None,
+    like: Annotated[Path | None, Option(metavar="FILE", help="Shrink this config.json or GGUF header.")] = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter.")] = None,
     seed: Annotated[int, Option(metavar="N", help="The same seed gives the same bytes.")] = 0,
     dtype: Annotated[str, Option(metavar="TYPE", help="f32, f16, bf16 or q8_0.")] = "f32",
+    lib: Lib = None,
 ) -> None:
     """Write a tiny model with random weights."""
     _call("make", locals())
 
 
 @app.command("list")
-def list_architectures(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+def list_architectures(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False, lib: Lib = None) -> None:
     """Show the architectures, with their memory, oracle and formats."""
     _call("listing", locals())
 
@@ -83,7 +109,7 @@ def list_architectures(as_json: Annotated[bool, Option("--json", help="Print JSO
 @app.command()
 def graph(
     arch: Annotated[str | None, Argument(metavar="[ARCH]", help="An architecture, unless --model is given.")] = None,
-    model: Annotated[Path | None, Option(metavar="PATH", help="A GGUF file or Hugging Face folder.")] = None,
+    model: ModelPath = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Draw it: .dot, .svg or .png.")
     ] = None,

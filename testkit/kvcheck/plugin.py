@@ -29,8 +29,10 @@ def tiny_model_path(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., P
     def make(arch: str, seed: int = 0, *, format: str = "gguf", dtype: str = "f32", **hparams: Any) -> Path:
         if format not in ("gguf", "hf"):
             raise kvcheck.UsageError(f"the format must be 'gguf' or 'hf', not {format!r}")
-        model = kvcheck.tiny_model(arch, seed, **hparams)
-        key = (model.arch, model.hparams, seed, format, dtype)
+        from kvcheck.models.catalogue import build_model
+
+        model = build_model(arch, {"seed": seed, **hparams})
+        key = (model.arch, repr(sorted(hparams.items())), seed, format, dtype)
         if key not in paths:
             path = tmp_path_factory.mktemp("tiny-model") / (f"{model.arch}.gguf" if format == "gguf" else model.arch)
             model.save(path, dtype=dtype)

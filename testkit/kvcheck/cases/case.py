@@ -53,6 +53,8 @@ class Case:
     context: ContextOptions = field(default_factory=ContextOptions)
     self_replay: bool = False
     """Judge by self-replay even if the model has an exact oracle."""
+    strict: bool = False
+    """Send operations that run into the target's quirks."""
 
     def build_model(self) -> AnyModel:
         return build_model(self.arch, self.model)

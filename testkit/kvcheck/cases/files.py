@@ -10,12 +10,12 @@ from typing import Any
 
 from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions
 from kvcheck.cases.ops import OPS, Decode, Feed, Load, Op, Save
+from kvcheck.cases.text_files import read_text
 from kvcheck.errors import CaseError
 from kvengine import EngineError
 from kvengine.ext import staged, unknown
 
 FORMAT = 1
-MOST_BYTES = 16 * 2**20
 _LARGEST = 2**31 - 1
 
 
@@ -25,14 +25,9 @@ def save_case(case: Case, path: str | os.PathLike[str]) -> None:
 
 
 def load_case(path: str | os.PathLike[str]) -> Case:
+    text = read_text(path)
     try:
-        with Path(path).open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise CaseError(f"a case file may have {MOST_BYTES:,} bytes at most")
-        return parse_case(content)
-    except OSError as error:
-        raise CaseError(f"{path}: {error.strerror}") from None
+        return parse_case(text)
     except CaseError as error:
         raise CaseError(f"{path}: {error}") from None
 
@@ -44,10 +39,9 @@ def format_case(case: Case) -> str:
     return json.dumps(data)[:-1] + f',\n "ops": [\n{ops}]}}\n'
 
 
-def parse_case(content: str | bytes) -> Case:
-    """From a file's text, or its bytes in UTF-8, -16 or -32. The model must build and the slots must be saved."""
+def parse_case(text: str) -> Case:
+    """From a file's text. The model must build and the slots must be saved."""
     try:
-        text = content.removeprefix("\ufeff") if isinstance(content, str) else content
         case = case_from_json(json.loads(text, object_pairs_hook=_lower_keys))
         case.build_model()
     except json.JSONDecodeError as error:
@@ -72,7 +66,7 @@ def case_to_json(case: Case) -> dict[str, Any]:
         "arch": case.arch,
         "model": dict(case.model),
         "context": case.context.changed(),
-        **({"self_replay": True} if case.self_replay else {}),
+        **{flag: True for flag in ("self_replay", "strict") if getattr(case, flag)},
         "ops": ops,
     }
 
@@ -81,7 +75,10 @@ def case_from_json(data: Any) -> Case:
     if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
         raise CaseError(f"the format is {data['format']!r}; this version of kvcheck reads format {FORMAT}")
     data = _object(
-        data, "the case", ("format", "arch", "model", "context", "self_replay", "ops"), required=("arch", "ops")
+        data,
+        "the case",
+        ("format", "arch", "model", "context", "self_replay", "strict", "ops"),
+        required=("arch", "ops"),
     )
     if not isinstance(data["arch"], str) or not isinstance(data["ops"], list):
         raise CaseError('"arch" must be a name and "ops" a list')
@@ -96,7 +93,9 @@ def case_from_json(data: Any) -> Case:
         raise CaseError('"arch" belongs beside "model", not inside it')
     context = _object(data.get("context", {}), '"context"', OPTION_NAMES)
     options = ContextOptions(**_lower_values(context))
-    return Case(data["arch"], tuple(ops), _lower_values(model), options, _flag(data, "self_replay"))
+    return Case(
+        data["arch"], tuple(ops), _lower_values(model), options, _flag(data, "self_replay"), _flag(data, "strict")
+    )
 
 
 def op_to_json(op: Op) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the commands do: one module each, with a `main` that returns the exit status."""
 
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -11,6 +12,8 @@ PASSED, FINDINGS, BAD_USE, INTERRUPTED = 0, 1, 2, 130
 
 
 def call(command: str, arguments: dict[str, Any]) -> int:
+    if arguments.get("lib"):  # long-tail models need the build too, here and in workers
+        os.environ["KVCHECK_LLAMA_CPP"] = arguments["lib"]
     try:
         status: int = importlib.import_module(f"{__name__}.{command}").main(**arguments)
     except BrokenPipeError:

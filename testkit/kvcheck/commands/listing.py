@@ -8,7 +8,7 @@ from kvcheck.models.catalogue import listings
 from kvcheck.report.columns import aligned
 
 
-def main(*, as_json: bool) -> int:
+def main(*, as_json: bool, lib: str | None) -> int:
     rows = listings()
     if as_json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))

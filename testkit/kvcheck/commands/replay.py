@@ -6,25 +6,65 @@ from pathlib import Path
 from kvcheck.cases.case import split_settings
 from kvcheck.cases.files import load_case
 from kvcheck.commands import FINDINGS, PASSED
+from kvcheck.commands.outputs import ReportFiles, require_writable
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
+from kvcheck.fuzz.known import load_known
 from kvcheck.fuzz.runner import Runner
-from kvcheck.report.text import describe_failure, describe_setup, describe_steps, worst_error
+from kvcheck.fuzz.search import Search, SearchOptions
+from kvcheck.report.run import Entry, Report, file_finding, replay_command
+from kvcheck.report.text import describe_entry, describe_known, describe_setup, describe_steps, worst_error
 from kvcheck.targets.choice import TargetChoice
+from kvcheck.targets.protocol import version_of
 
 
-def main(*, file: Path, target: str, backend: str, lib: str | None, settings: list[str] | None, timeout: float) -> int:
+def main(
+    *,
+    file: Path,
+    target: str,
+    backend: str,
+    lib: str | None,
+    model: Path | None,
+    settings: list[str] | None,
+    timeout: float,
+    strict: bool,
+    self_replay: bool,
+    known: Path | None,
+    out: Path | None,
+    json_file: Path | None,
+    junit: Path | None,
+    html: Path | None,
+) -> int:
+    files = ReportFiles(json_file, junit, html)
+    require_writable(out, "--out", folder=True)
     case = load_case(file)
     hparams, options = split_settings(parse_settings(settings))
-    case = replace(case, model={**case.model, **hparams}, context=replace(case.context, **options))
-    case.build_model()
-    with Runner(TargetChoice(target, backend.lower(), lib), timeout=timeout) as runner:
-        outcome = runner.run(case)
-    if outcome.failure:
-        print("\n".join(filter(None, (describe_failure(case, outcome), outcome.failure.details))))
+    case = replace(
+        case,
+        model={**(case.model if model is None else {"path": str(model.resolve())}), **hparams},
+        context=replace(case.context, **options),
+        strict=case.strict or strict,
+        self_replay=case.self_replay or self_replay,
+    )
+    choice, entries = TargetChoice(target, backend.lower(), lib), load_known(known) if known else []
+    with Runner(choice, timeout=timeout) as runner:
+        search = Search(runner, case.arch, SearchOptions(fixed=case.model, self_replay=case.self_replay), entries)
+        outcome = search.replay(case)
+    result = search.result
+    failures = [
+        file_finding(finding, runner.target, choice, out)
+        if out
+        else Entry(finding, (case.arch,), replay_command(file, choice))
+        for finding in result.findings
+    ]
+    report = Report(runner.target.name, version_of(runner.target), None, [result], failures, case.strict)
+    files.write(report)
+    for entry in failures:
+        print("\n".join(filter(None, (describe_entry(entry), entry.finding.failure.details))))
+    if failures:
         return FINDINGS
-    print("\n".join((describe_setup(case), *describe_steps(outcome))))
-    if not outcome.tally.n_decodes:
+    print("\n".join((describe_setup(case), *describe_steps(outcome), *describe_known(report))))
+    if not outcome.tally.n_decodes and not any(result.known.values()):
         raise UsageError(f"nothing was checked: {outcome.unsupported or 'no decode returned logits'}")
-    print(f"passed: {outcome.tally.n_ops} operations with the probes; error / tolerance {worst_error(outcome.tally)}")
+    print(f"passed: {outcome.tally.n_ops} operations with the probes; error / tolerance {worst_error(result.tally)}")
     return PASSED

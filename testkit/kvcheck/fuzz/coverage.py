@@ -9,7 +9,7 @@ from kvcheck.oracle.history import History
 from kvengine.ext import MemorySpec
 
 SHARED, HOLES, EVICTED, FULL = "shared cells", "holes", "evicted window", "full cache"
-SHIFT_RESTORE, REWIND, LONG = "shift, restore", "rewind", "over 256 tokens"
+SHIFT_RESTORE, REWIND, LONG = "shift, restore", "rewind", "256+ tokens"
 STATES = (SHARED, HOLES, EVICTED, FULL, SHIFT_RESTORE, REWIND, LONG)
 
 

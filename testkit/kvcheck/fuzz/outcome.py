@@ -39,6 +39,8 @@ class Failure:
     message: str
     details: str = ""
     """A traceback, or what the engine wrote to stderr."""
+    explanation: str = ""
+    """For wrong logits: the fault in the history that gives the same logits, if one was looked for."""
 
 
 @dataclass(frozen=True)

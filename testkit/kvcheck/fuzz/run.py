@@ -11,6 +11,7 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.ops import Decode, Feed, Load, Op, SeqRm, batch_order, wants_logits
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.fuzz import coverage
+from kvcheck.fuzz.baseline import require_same_arithmetic
 from kvcheck.fuzz.oracles import Oracle, oracle_for
 from kvcheck.fuzz.outcome import Failure, Kind, Outcome, Status, Step, Tally
 from kvcheck.oracle.contract import NO_ROOM, Duty, Verdict, judge, pos_min_range
@@ -21,8 +22,8 @@ from kvcheck.targets.protocol import CannotShift, Capabilities, Target
 from kvengine import Refused
 from kvengine.ext import HostArray
 
-PROBE_TOKENS = (1, 101, 201)
-"""Several, because one token can happen to ignore the wrong key."""
+PROBE_TOKENS = (1, 101)
+"""Two, because one can happen to ignore the wrong key. Each is a decode of its own: the plainest there is."""
 
 Watcher = Callable[[Step], None]
 """Told of each step before it is sent, as failed, and again once it has been judged."""
@@ -33,7 +34,7 @@ class _Failed(Exception):
         self.failure = Failure(kind, message, details)
 
 
-def run_case(target: Target, case: Case, watch: Watcher = lambda step: None) -> Outcome:
+def run_case(target: Target, case: Case, *, explain: bool = False, watch: Watcher = lambda step: None) -> Outcome:
     """Run the case's operations in this process, then probe every live sequence."""
     model = case.build_model()
     capabilities = target.capabilities(model, case.context)
@@ -46,7 +47,7 @@ def run_case(target: Target, case: Case, watch: Watcher = lambda step: None) -> 
         raise
     except Exception as error:
         return Outcome(failure=_raised(error).failure)
-    run = _Run(driver, oracle, capabilities, History.empty(model, case.context), watch)
+    run = _Run(driver, oracle, capabilities, case, watch)
     failure = None
     try:
         for op in case.ops:
@@ -59,35 +60,46 @@ def run_case(target: Target, case: Case, watch: Watcher = lambda step: None) -> 
     finally:
         driver.close()
         oracle.close()
+    if failure and failure.kind is Kind.WRONG_LOGITS:
+        try:
+            _guarded(require_same_arithmetic, target, case)
+        except Unsupported as reason:
+            return Outcome(unsupported=str(reason))
+        except _Failed:
+            pass  # no baseline to be had, so the failure stands
     return Outcome(tuple(run.steps), failure, run.tally, frozenset(run.reached))
 
 
 class _Run:
-    def __init__(
-        self, driver: Driver, oracle: Oracle, capabilities: Capabilities, history: History, watch: Watcher
-    ) -> None:
+    def __init__(self, driver: Driver, oracle: Oracle, capabilities: Capabilities, case: Case, watch: Watcher) -> None:
         self.steps: list[Step] = []
         self.tally = Tally()
         self.reached: set[str] = set()
         self._driver = driver
         self._oracle = oracle
         self._capabilities = capabilities
-        self._history = history
+        self._history = History.empty(case.build_model(), case.context)
+        self._strict = case.strict
         self._watch = watch
 
     def probe(self) -> None:
         """Only at the end: a decode flushes pending work, and would hide the faults in it."""
-        tokens = tuple(token % self._history.model.n_vocab for token in PROBE_TOKENS)
         live = self._history.live()
-        refused = [seq for seq in live if not self.step(Decode((Feed((seq,), tokens),)), probe=True)]
+        refused = [seq for seq in live if not self._probe(seq)]
         for seq in [seq for seq in live if seq not in refused] if refused else ():
             self.step(SeqRm(seq), probe=True)
-        for seq in refused:  # the cache was full: give up what it takes to try one token
-            one = Decode((Feed((seq,), tokens[:1]),))
-            if not self.step(one, probe=True):
+        for seq in refused:  # the cache was full: give up as little as it takes
+            if not self._probe(seq):
                 self.step(SeqRm(seq, None, self._history.seqs[seq].entries[0].pos + 1), probe=True)
-                self.step(one, probe=True)
-            self.step(SeqRm(seq), probe=True)
+                self._probe(seq)
+            if seq != refused[-1]:
+                self.step(SeqRm(seq), probe=True)
+
+    def _probe(self, seq: int) -> bool:
+        first, second = (Decode((Feed((seq,), (token % self._history.model.n_vocab,)),)) for token in PROBE_TOKENS)
+        if accepted := self.step(first, probe=True):
+            self.step(second, probe=True)
+        return accepted
 
     def step(self, op: Op, *, probe: bool = False) -> bool:
         """Whether the target accepted the operation."""
@@ -103,7 +115,7 @@ class _Run:
         if isinstance(op, Load) and op.slot not in before.slots:
             return Status.NOT_SENT, "nothing was saved in this slot"
         verdict = judge(before, op)
-        if objection := self._capabilities.objection(before, op, verdict):
+        if objection := self._capabilities.objection(before, op, verdict, strict=self._strict):
             return Status.NOT_SENT, objection
         self.tally += Tally(n_ops=1)
         try:

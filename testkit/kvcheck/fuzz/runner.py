@@ -8,7 +8,7 @@ from typing import Self
 
 from kvcheck.cases.case import Case
 from kvcheck.errors import UsageError
-from kvcheck.fuzz.outcome import Outcome
+from kvcheck.fuzz.outcome import Kind, Outcome
 from kvcheck.fuzz.run import run_case
 from kvcheck.fuzz.worker import Worker
 from kvcheck.targets.choice import TargetChoice
@@ -32,6 +32,7 @@ class Runner:
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
+        self._outcomes: dict[str, Outcome] = {}
         self._threads = ThreadPoolExecutor(jobs)
 
     def __enter__(self) -> Self:
@@ -42,14 +43,27 @@ class Runner:
         for worker in self._workers:
             worker.close()
 
-    def run(self, case: Case) -> Outcome:
+    def run(self, case: Case, *, explain: bool = False) -> Outcome:
         if not self._workers:
-            return run_case(self.target, case)
+            return run_case(self.target, case, explain=explain)
         worker = self._idle.get()
         try:
-            return worker.run(case)
+            return worker.run(case, explain=explain)
         finally:
             self._idle.put(worker)
+
+    def explained(self, case: Case, outcome: Outcome) -> Outcome:
+        """Wrong logits once more, with an explanation."""
+        if outcome.failure is None or outcome.failure.kind is not Kind.WRONG_LOGITS:
+            return outcome
+        again = self.run(case, explain=True)
+        return again if again.failure else outcome
+
+    def run_once(self, case: Case) -> Outcome:
+        """Remembers the outcome."""
+        if repr(case) not in self._outcomes:
+            self._outcomes[repr(case)] = self.run(case)
+        return self._outcomes[repr(case)]
 
     def run_all(self, cases: Iterable[Case]) -> Iterator[tuple[Case, Outcome]]:
         """In order, whatever the number of jobs."""

@@ -1,9 +1,10 @@
 """The search: draw cases, run them, and shrink each new kind of failure."""
 
+import dataclasses
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,32 +12,50 @@ from kvcheck.cases.case import Case, ContextOptions, split_settings
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.coverage import possible_states
 from kvcheck.fuzz.findings import Finding
-from kvcheck.fuzz.outcome import Outcome, Tally
+from kvcheck.fuzz.known import Known
+from kvcheck.fuzz.outcome import Kind, Outcome, Tally
+from kvcheck.fuzz.patterns import Pattern
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink
-from kvcheck.fuzz.strategies import cases, draw
+from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
 from kvcheck.models.catalogue import build_model
+from kvengine import Model
 
 EXAMPLES = 100
-_DRAWN_AT_ONCE = 25
+_SILENT = {Kind.WRONG_LOGITS, Kind.WRONG_BOUNDS}
+"""One fault often shows as either."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class SearchOptions:
     seed: int = 0
     examples: int | None = None
     """Cases for each architecture. Without it: as many as fit in `seconds`, or else the default number."""
     seconds: float | None = None
     max_findings: int = 20
+    shard: tuple[int, int] = (1, 1)
+    """Run only the first number's share of the cases, of as many shares as the second."""
+    length: int = USUAL_LENGTH
+    strict: bool = False
+    self_replay: bool = False
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Hyperparameters and context options that are not drawn."""
 
     def __post_init__(self) -> None:
-        for name in ("examples", "seconds", "max_findings"):
+        for name in ("examples", "seconds", "max_findings", "length"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise UsageError(f"{name} must be more than 0, not {value}")
+        if not 1 <= self.shard[0] <= self.shard[1]:
+            raise UsageError(f"there is no shard {self.shard[0]} of {self.shard[1]}; they count from 1")
+
+    @property
+    def limit(self) -> int | None:
+        """The cases of all shards together."""
+        return self.examples or (None if self.seconds else EXAMPLES)
 
     @property
     def n_cases(self) -> int | None:
-        return self.examples or (None if self.seconds else EXAMPLES)
+        return self.limit and len(range(self.shard[0] - 1, self.limit, self.shard[1]))
 
 
 @dataclass
@@ -45,12 +64,20 @@ class Result:
 
     arch: str
     memory: str
+    oracle: str
     reached: dict[str, int]
     """How many cases reached each state that this memory can be in."""
+    quirks: tuple[str, ...] = ()
+    """The target's, which only a strict search tries."""
     n_cases: int = 0
+    seconds: float = 0.0
     tally: Tally = field(default_factory=Tally)
     """The worst error is that of the cases which passed."""
     findings: list[Finding] = field(default_factory=list)
+    known: Counter[Known] = field(default_factory=Counter)
+    """The known findings that apply, and how many cases ran into each."""
+    gone: list[Known] = field(default_factory=list)
+    """The known findings whose own case now passes."""
     unsupported: Counter[str] = field(default_factory=Counter)
     """The cases that the target could not run, by reason."""
 
@@ -60,49 +87,102 @@ class Result:
 
 
 class Search:
-    def __init__(self, runner: Runner, arch: str, budget: Budget, fixed: Mapping[str, Any]) -> None:
+    def __init__(self, runner: Runner, arch: str, options: SearchOptions, known: Sequence[Known] = ()) -> None:
         """Raises at once if the architecture or a fixed value is not valid."""
-        hparams, options = split_settings(fixed)
+        hparams, context = split_settings(options.fixed)
         model = build_model(arch, hparams)
-        ContextOptions(**options)
-        spec = model.memory_spec
-        self.result = Result(model.arch, spec.kind, dict.fromkeys(possible_states(spec), 0))
+        quirks = runner.target.capabilities(model, ContextOptions(**context)).quirks
+        oracle = "exact" if isinstance(model, Model) and not options.self_replay else "self-replay"
+        reached = dict.fromkeys(possible_states(model.memory_spec), 0)
+        self.result = Result(model.arch, model.memory_spec.kind, oracle, reached, tuple(rule.text for rule in quirks))
         self._runner = runner
-        self._budget = budget
-        self._fixed = fixed
+        self._options = options
+        self._known = [entry for entry in known if entry.is_for(runner.target, model.arch)]
 
     def run(self, on_progress: Callable[[Result], None] = lambda result: None) -> Result:
-        result, budget = self.result, self._budget
-        deadline = time.monotonic() + (budget.seconds or float("inf"))
-        for case, outcome in self._runner.run_all(itertools.islice(self._cases(), budget.n_cases)):
-            self._count(self._settle(case, outcome))
+        result, options, start = self.result, self._options, time.monotonic()
+        self._confirm_known()
+        for case, first in self._runner.run_all(self._cases()):
+            steered, outcome, is_new = self._settle(case, first)
+            if is_new:
+                self._record(steered, outcome, result.tally.n_ops + outcome.tally.n_ops)
+            self._count(outcome)
+            result.seconds = time.monotonic() - start
             on_progress(result)
-            if time.monotonic() > deadline or len(result.findings) >= budget.max_findings:
+            if result.seconds > (options.seconds or float("inf")) or len(result.findings) >= options.max_findings:
                 break
         return result
 
-    def _cases(self) -> Iterator[Case]:
-        strategy = cases(self._runner.target, self.result.arch, self._fixed)
-        for chunk in itertools.count():
-            yield from draw(strategy, _DRAWN_AT_ONCE, self._budget.seed * 2**32 + chunk)
-
-    def _settle(self, case: Case, outcome: Outcome) -> Outcome:
-        """Steer a failing case round the findings so far. If it still fails, that is another one."""
-        findings = self.result.findings
-        for finding in findings * 2:  # avoiding one can uncover an earlier one
-            if outcome.failure and outcome.failure.kind is finding.failure.kind:
-                avoided = finding.pattern.avoided(case)
-                if avoided != case:
-                    case, outcome = avoided, self._runner.run(avoided)
-        if outcome.failure and not any(
-            f.failure.kind is outcome.failure.kind and f.pattern.triggers(case) == [] for f in findings
-        ):
-            n_ops = self.result.tally.n_ops + outcome.tally.n_ops
-            findings.append(Finding(case, outcome, n_ops))  # kept as it is if shrinking is interrupted
-            findings[-1] = Finding(*shrink(case, outcome, self._runner.run, self._fixed), n_ops)
-            if any(earlier.pattern == findings[-1].pattern for earlier in findings[:-1]):
-                findings.pop()
+    def replay(self, case: Case) -> Outcome:
+        """Run one case. A failure that is not known becomes a finding as it is, without shrinking."""
+        self._confirm_known()
+        case, outcome, is_new = self._settle(case, self._runner.run(case))
+        if is_new and outcome.failure:
+            outcome = self._runner.explained(case, outcome)
+            assert outcome.failure is not None
+            self.result.findings.append(Finding(case, outcome, Pattern.of(case, outcome.failure, self._runner.run)))
+        self._count(outcome)
         return outcome
+
+    def _confirm_known(self) -> None:
+        for entry in self._known:
+            outcome = entry.case and self._runner.run_once(entry.case)
+            if outcome and not outcome.failure and not outcome.unsupported:
+                self.result.gone.append(entry)
+            else:
+                self.result.known[entry] = 0
+
+    def _cases(self) -> Iterator[Case]:
+        options = self._options
+        make = CaseMaker(self._runner.target, self.result.arch, options.fixed, options.strict, options.self_replay)
+        drawn = entropies(options.seed, options.length)
+        return map(make, itertools.islice(drawn, options.shard[0] - 1, options.limit, options.shard[1]))
+
+    def _settle(self, case: Case, outcome: Outcome) -> tuple[Case, Outcome, bool]:
+        """Steer a failing case round what is known and found so far. The flag says that it fails in a new way."""
+        seen: list[Known | Finding] = [*self.result.known, *self.result.findings]
+        while outcome.failure:
+            sent = dataclasses.replace(case, ops=case.ops[: len(outcome.steps)])  # later steps cannot be the cause
+            fitting = [each for each in seen if each.pattern.fits(sent, outcome.failure)]
+            if not fitting:
+                return case, outcome, True
+            best = max(fitting, key=lambda each: (each.pattern.avoided(case).ops != case.ops, len(each.pattern.ops)))
+            if isinstance(best, Known):
+                self.result.known[best] += 1
+            if (avoided := best.pattern.avoided(case)).ops == case.ops:
+                break
+            case, outcome = avoided, self._runner.run(avoided)
+        return case, outcome, False
+
+    def _record(self, case: Case, outcome: Outcome, n_ops: int) -> None:
+        findings, run = self.result.findings, self._runner.run
+        assert outcome.failure is not None
+        findings.append(Finding(case, outcome, Pattern(frozenset({outcome.failure.kind})), n_ops))  # if interrupted
+        seen = [*(entry.pattern for entry in self.result.known), *(finding.pattern for finding in findings[:-1])]
+        case, outcome = shrink(case, outcome, run, self._options.fixed, seen)
+        outcome = self._runner.explained(case, outcome)
+        assert outcome.failure is not None
+        new = Finding(case, outcome, Pattern.of(case, outcome.failure, run), n_ops)
+        findings.pop()
+        for i, old in enumerate(findings):
+            if self._explains(old, new):
+                findings[i] = _with_kinds_of(old, new)
+                return
+        for old in [old for old in findings if self._explains(new, old)]:
+            findings.remove(old)
+            new = dataclasses.replace(_with_kinds_of(new, old), n_ops_before=min(old.n_ops_before, new.n_ops_before))
+        findings.append(new)
+
+    def _explains(self, general: Finding, special: Finding) -> bool:
+        """Whether one is the other with extra steps."""
+        kinds = general.pattern.kinds | special.pattern.kinds
+        return (
+            (len(kinds) == 1 or kinds <= _SILENT)
+            and general.pattern.ops[-1:] == special.pattern.ops[-1:]
+            and general.pattern.message == special.pattern.message
+            and general.pattern.occurs_in(special.case)
+            and not self._runner.run(general.pattern.avoided(special.case)).failure
+        )
 
     def _count(self, outcome: Outcome) -> None:
         result, tally = self.result, outcome.tally
@@ -112,3 +192,18 @@ class Search:
             result.reached[state] += 1
         if outcome.unsupported:
             result.unsupported[outcome.unsupported] += 1
+
+
+def _with_kinds_of(finding: Finding, other: Finding) -> Finding:
+    pattern = dataclasses.replace(finding.pattern, kinds=finding.pattern.kinds | other.pattern.kinds)
+    return dataclasses.replace(finding, pattern=pattern)
+
+
+def grouped(results: Sequence[Result]) -> list[list[Finding]]:
+    """The findings of all architectures, with those of one pattern together."""
+    groups: dict[str, list[Finding]] = {}
+    for finding in (finding for result in results for finding in result.findings):
+        kinds = finding.pattern.kinds
+        shape = dataclasses.replace(finding.pattern, kinds=frozenset() if kinds <= _SILENT else kinds)
+        groups.setdefault(repr(shape), []).append(finding)
+    return list(groups.values())

@@ -25,7 +25,7 @@ _INPUT_CLOSED = 77
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # whatever the engine prints must stay out of the replies
-    setup = json.loads(sys.stdin.readline())
+    setup = json.loads(sys.argv[1])  # not from stdin, whose buffer each child would inherit
     sys.path[:] = setup["path"]
     target = TargetChoice(**setup["target"]).make()
     if sys.platform == "win32":
@@ -54,7 +54,9 @@ def _serve(target: Target, replies: TextIO, log_path: Path, timeout: float) -> N
             # The watchdog is a C thread: it ends a call that never returns to Python, even if the harness is gone.
             faulthandler.dump_traceback_later(timeout, exit=True)
             try:
-                reply = {"outcome": outcome_to_json(run_case(target, case_from_json(json.loads(line)), watch))}
+                request = json.loads(line)
+                outcome = run_case(target, case_from_json(request["case"]), explain=request["explain"], watch=watch)
+                reply = {"outcome": outcome_to_json(outcome)}
             except UsageError as error:
                 reply = {"usage": {"message": str(error)}}
             faulthandler.cancel_dump_traceback_later()

@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import Decode, Feed, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqRm, seqs_named
 from kvcheck.fuzz.outcome import Kind, Outcome, Status
+from kvcheck.fuzz.patterns import Pattern
 from kvengine import EngineError
 
 MOST_RUNS = 600
@@ -17,9 +18,9 @@ MOST_HANGS = 8
 
 
 def shrink(
-    case: Case, outcome: Outcome, run: Callable[[Case], Outcome], fixed: Collection[str] = ()
+    case: Case, outcome: Outcome, run: Callable[[Case], Outcome], fixed: Collection[str], seen: Sequence[Pattern]
 ) -> tuple[Case, Outcome]:
-    """A smaller case that fails in the same way. The options and hyperparameters in `fixed` stay."""
+    """A smaller case that fails in the same way, and not as one of the `seen` patterns. Settings in `fixed` stay."""
     assert outcome.failure is not None
     kind, n_hangs = outcome.failure.kind, 0
     tried: set[str] = set()
@@ -38,7 +39,8 @@ def shrink(
                 tried.add(repr(candidate))
                 result = run(candidate)
                 n_hangs += result.failure is not None and result.failure.kind is Kind.HANG
-                if result.failure is not None and result.failure.kind is kind:
+                failure = result.failure
+                if failure and failure.kind is kind and not any(pattern.fits(candidate, failure) for pattern in seen):
                     case, outcome, improved, position = candidate, result, True, position - 1
     return case, outcome
 

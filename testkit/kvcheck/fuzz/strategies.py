@@ -1,14 +1,16 @@
 """Hypothesis draws a whole case, by stepping the history. No arithmetic is done."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
 
-from kvcheck.cases.case import Case, ContextOptions, split_settings
+from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, split_settings
 from kvcheck.cases.ops import Load, Op
+from kvcheck.errors import UsageError
 from kvcheck.fuzz.dice import N_BYTES, Dice
 from kvcheck.fuzz.moves import EDITS, Moves
 from kvcheck.models.catalogue import build_model, hparam_draws
@@ -17,51 +19,77 @@ from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import MOST_SHIFTS
 from kvcheck.targets.protocol import Capabilities, Target
 from kvengine import ModelError, OptionError
+from kvengine.ext import unknown
 
 USUAL_LENGTH = 16
+"""The most moves in a case. A move is one operation, or a few that belong together."""
+LONGEST = 200
+_DRAWN_AT_ONCE = 50
 
 
-def cases(
-    target: Target, arch: str, fixed: Mapping[str, Any] | None = None, *, n_moves: int = USUAL_LENGTH
-) -> st.SearchStrategy[Case]:
-    """Cases inside the target's preconditions. `fixed` holds hyperparameters and context options that are not drawn."""
-    size = N_BYTES * (n_moves + 1)
-    return st.binary(min_size=size, max_size=size).map(lambda entropy: _case(target, arch, fixed or {}, entropy))
+@dataclasses.dataclass(frozen=True)
+class CaseMaker:
+    """Turns drawn bytes into a case that is inside the target's preconditions."""
+
+    target: Target
+    arch: str
+    fixed: Mapping[str, Any]
+    strict: bool = False
+    self_replay: bool = False
+
+    def __call__(self, entropy: bytes) -> Case:
+        setup, *rolls = (Dice(entropy[i : i + N_BYTES]) for i in range(0, len(entropy), N_BYTES))
+        hparams, given = split_settings(self.fixed)
+        hparams = _hparams(self.arch, hparams, setup)
+        model = build_model(self.arch, hparams)
+        menu = self.target.capabilities(model, ContextOptions()).options
+        if stray := [name for name in menu if name not in OPTION_NAMES]:
+            raise UsageError(f"in the adapter's Capabilities(options=...): {unknown('option', stray[0], OPTION_NAMES)}")
+        try:
+            options = ContextOptions(**{name: setup.pick(values) for name, values in menu.items()} | given)
+        except OptionError as error:
+            if not given:
+                raise UsageError(f"in the adapter's Capabilities(options=...): {error}") from None
+            options = ContextOptions(**given)  # the drawn values do not suit the given ones
+        ops = _ops(History.empty(model, options), self.target.capabilities(model, options), self.strict, setup, rolls)
+        return Case(self.arch, tuple(ops), hparams, options, self.self_replay, self.strict)
 
 
-def draw(strategy: st.SearchStrategy[Case], n: int, seed: int) -> list[Case]:
-    """The same `n` cases for the same seed."""
-    drawn: list[Case] = []
+def cases(target: Target, arch: str, *, length: int = USUAL_LENGTH, **fixed: Any) -> st.SearchStrategy[Case]:
+    """A Hypothesis strategy. Further keywords fix hyperparameters and context options that would be drawn."""
+    return _entropy(length).map(CaseMaker(target, arch, fixed))
+
+
+def entropies(seed: int, length: int) -> Iterator[bytes]:
+    """Endless input for a `CaseMaker`, the same for the same seed."""
+    for chunk in itertools.count():
+        yield from _draw(_entropy(length), seed * 2**32 + chunk)
+
+
+def _entropy(length: int) -> st.SearchStrategy[bytes]:
+    if not 1 <= length <= LONGEST:
+        raise UsageError(f"the length of a case must be from 1 to {LONGEST} moves, not {length}")
+    return st.binary(min_size=N_BYTES * (length + 1), max_size=N_BYTES * (length + 1))
+
+
+def _draw(strategy: st.SearchStrategy[bytes], seed: int) -> list[bytes]:
+    drawn: list[bytes] = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
         hypothesis.settings.get_profile("default"),
-        max_examples=n + 1,
+        max_examples=_DRAWN_AT_ONCE + 1,
         phases=[hypothesis.Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(strategy)
-    def collect(case: Case) -> None:
-        drawn.append(case)
+    def collect(entropy: bytes) -> None:
+        drawn.append(entropy)
 
     collect()
     return drawn[1:]  # the first is always the simplest
-
-
-def _case(target: Target, arch: str, fixed: Mapping[str, Any], entropy: bytes) -> Case:
-    setup, *rolls = (Dice(entropy[i : i + N_BYTES]) for i in range(0, len(entropy), N_BYTES))
-    hparams, given = split_settings(fixed)
-    case = Case(arch, (), _hparams(arch, hparams, setup))
-    model = case.build_model()
-    drawn = {name: setup.pick(values) for name, values in target.capabilities(model, ContextOptions()).options.items()}
-    try:
-        options = ContextOptions(**drawn | given)
-    except OptionError:
-        options = ContextOptions(**given)
-    ops = _ops(History.empty(model, options), target.capabilities(model, options), setup, rolls)
-    return dataclasses.replace(case, ops=tuple(ops), context=options)
 
 
 def _hparams(arch: str, given: Mapping[str, Any], dice: Dice) -> dict[str, Any]:
@@ -74,7 +102,7 @@ def _hparams(arch: str, given: Mapping[str, Any], dice: Dice) -> dict[str, Any]:
     return {**drawn, **given}
 
 
-def _ops(history: History, capabilities: Capabilities, setup: Dice, rolls: Sequence[Dice]) -> list[Op]:
+def _ops(history: History, capabilities: Capabilities, strict: bool, setup: Dice, rolls: Sequence[Dice]) -> list[Op]:
     # Swarm testing: a case with only some kinds of edit piles them up, and gets where an even mix does not.
     swarm = [move for move, weight in EDITS for enabled in [setup.one_in(2)] if enabled for _ in range(weight)]
     ops = []
@@ -84,7 +112,7 @@ def _ops(history: History, capabilities: Capabilities, setup: Dice, rolls: Seque
             if isinstance(op, Load) and op.slot not in history.slots:
                 continue
             verdict = judge(history, op)
-            if capabilities.objection(history, op, verdict) or any(
+            if capabilities.objection(history, op, verdict, strict=strict) or any(
                 s.n_shifts > MOST_SHIFTS for s in verdict.after.seqs
             ):
                 continue

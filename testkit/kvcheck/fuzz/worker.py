@@ -30,14 +30,14 @@ class Worker:
         self._closed = False
         self._process = self._start()
 
-    def run(self, case: Case) -> Outcome:
+    def run(self, case: Case, *, explain: bool) -> Outcome:
         if self._process.poll() is not None and not self._closed:
             self._stop()
             self._process = self._start()
         assert self._process.stdout is not None
         self._stderr.write_bytes(b"")
         self._log.unlink(missing_ok=True)
-        _send(self._process, case_to_json(case))
+        _send(self._process, {"case": case_to_json(case), "explain": explain})
         reply = json.loads(self._process.stdout.readline() or "null") or {"died": self._process.wait()}
         if "usage" in reply:
             raise UsageError(reply["usage"]["message"])
@@ -49,9 +49,11 @@ class Worker:
         self._folder.cleanup()
 
     def _start(self) -> subprocess.Popen[str]:
+        target = dataclasses.asdict(self._choice)
+        setup = {"target": target, "log": str(self._log), "timeout": self._timeout, "path": sys.path}
         with self._stderr.open("ab") as stderr:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kvcheck.fuzz.serve"],
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "kvcheck.fuzz.serve", json.dumps(setup)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
@@ -59,9 +61,6 @@ class Worker:
                 env={**os.environ, **_ENVIRONMENT, "TMPDIR": self._folder.name},
                 start_new_session=True,  # Ctrl-C is for the harness, and must not look like a crash
             )
-        target = dataclasses.asdict(self._choice)
-        _send(process, {"target": target, "log": str(self._log), "timeout": self._timeout, "path": sys.path})
-        return process
 
     def _stop(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,6 +1,6 @@
 """The progress display and the tables of a run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich import box
@@ -11,7 +11,8 @@ from rich.text import Text
 
 from kvcheck.fuzz.coverage import STATES
 from kvcheck.fuzz.search import Result
-from kvcheck.report.text import worst_error
+from kvcheck.report.run import Report
+from kvcheck.report.text import describe_entry, describe_known, describe_notes, worst_error
 
 _COLOURS = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
@@ -30,19 +31,18 @@ def progress(console: Console, arch: str, n_cases: int | None) -> Iterator[Calla
         yield update
 
 
-def print_summary(console: Console, results: Sequence[Result]) -> None:
-    reached = Table(
-        "cases that reached", *(Column(Text(r.arch), justify="right") for r in results), box=box.SIMPLE_HEAD
-    )
-    for state in STATES:
-        reached.add_row(state, *(str(result.reached.get(state, "-")) for result in results))
-    console.print(reached)
+def print_report(console: Console, report: Report) -> None:
+    results = report.results
+    for entry in report.entries:
+        console.out(f"\n{describe_entry(entry)}")
 
+    columns = (Column(state, justify="right") for state in STATES)
+    reached = Table(Column("cases that reached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
     for result in results:
-        for reason, count in result.unsupported.items():
-            console.print(f"{result.arch}: {count} cases skipped: {reason}", markup=False)
-        if result.tally.n_near_ties:
-            console.print(f"{result.arch}: {result.tally.n_near_ties} rows skipped: experts nearly tied", markup=False)
+        reached.add_row(Text(result.arch), *(str(result.reached.get(state, "-")) for state in STATES))
+    console.print(reached)
+    for line in (*describe_known(report), *describe_notes(report)):
+        console.out(line)
 
     table = Table(
         "architecture", "memory", "operations checked", "worst error / tolerance", "verdict", box=box.SIMPLE_HEAD

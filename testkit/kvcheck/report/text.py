@@ -1,8 +1,12 @@
 """A case and its outcome as plain text."""
 
+import re
+
 from kvcheck.cases.case import Case
 from kvcheck.cases.ops import Decode, Op
 from kvcheck.fuzz.outcome import Outcome, Status, Tally
+from kvcheck.report.picture import LEGEND, histories, picture
+from kvcheck.report.run import Entry, Report
 
 
 def describe_op(op: Op) -> str:
@@ -41,6 +45,36 @@ def describe_steps(outcome: Outcome) -> list[str]:
 
 
 def describe_failure(case: Case, outcome: Outcome) -> str:
-    assert outcome.failure is not None
-    lines = [f"{outcome.failure.kind} in {describe_setup(case)}", *describe_steps(outcome), outcome.failure.message]
-    return "\n".join(lines)
+    failure = outcome.failure
+    assert failure is not None
+    states = list(histories(case, outcome))
+    drawn = [f"{'':7}{line}" for line in picture(states[-1])] if states else []
+    if any(re.search(r"[~\d]", line[16:]) for line in drawn[1:]):
+        drawn.append(f"{'':16}({LEGEND})")
+    lines = [f"{failure.kind} in {describe_setup(case)}", *describe_steps(outcome), *drawn, failure.message]
+    return "\n".join(lines + [failure.explanation] * bool(failure.explanation))
+
+
+def describe_entry(entry: Entry) -> str:
+    extras = {"also in": ", ".join(entry.archs[1:]), "replay": entry.replay, "without kvcheck": entry.standalone}
+    lines = (f"{name}: {text}" for name, text in extras.items() if text)
+    return "\n".join((describe_failure(entry.finding.case, entry.finding.outcome), *lines))
+
+
+def describe_known(report: Report) -> list[str]:
+    lines = [f"known, met in {count} cases: {entry.reason}" for entry, count in report.known.items() if count]
+    unmet = [entry for entry, count in report.known.items() if not count and entry.case is None]
+    lines += [f"known, but not met in this run: {entry.reason}" for entry in unmet]
+    return lines + [f"no longer occurs, so remove it from the known findings: {entry.reason}" for entry in report.gone]
+
+
+def describe_notes(report: Report) -> list[str]:
+    """What was not checked, or checked less strictly."""
+    lines = [f"quirk, {'tried' if report.strict else 'avoided (--strict tries it)'}: {text}" for text in report.quirks]
+    for result in report.results:
+        lines += [f"{result.arch}: {count} cases skipped: {reason}" for reason, count in result.unsupported.items()]
+        if result.tally.n_near_ties:
+            lines.append(f"{result.arch}: {result.tally.n_near_ties} rows of logits skipped: experts nearly tied")
+    if weaker := [result.arch for result in report.results if result.oracle != "exact"]:
+        lines.append(f"judged by self-replay, which is weaker than the exact oracle: {', '.join(weaker)}")
+    return lines + ["interrupted: these are the results so far"] * report.interrupted

@@ -1,6 +1,7 @@
 """kvengine as a target, through its usage API."""
 
 import dataclasses
+import importlib.metadata
 from typing import Any
 
 from kvcheck.cases.case import ContextOptions
@@ -18,6 +19,10 @@ class EngineTarget:
         get_backend(backend)  # so that a missing one is reported before any case runs
         self.backend = backend
 
+    @property
+    def version(self) -> str:
+        return importlib.metadata.version("kvcheck")
+
     def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
         spec = model.memory_spec
         menu: dict[str, tuple[Any, ...]] = {
@@ -34,7 +39,7 @@ class EngineTarget:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
-        return Capabilities(options=menu)
+        return Capabilities(options=menu, shares_arithmetic=True)
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         if not isinstance(model, Model):

@@ -40,12 +40,14 @@ class Capabilities:
     refusals: Sequence[Rule] = ()
     """What the engine's docs allow it to refuse, beyond what the contract allows."""
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
+    shares_arithmetic: bool = False
+    """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
 
-    def objection(self, history: History, op: Op, verdict: Verdict) -> str | None:
+    def objection(self, history: History, op: Op, verdict: Verdict, *, strict: bool = False) -> str | None:
         """Why this operation must not be sent, if it must not."""
         if op.name not in self.ops:
             return f"the target has no {op.name}"
-        rules = (*self.preconditions, *self.quirks)
+        rules = self.preconditions if strict else (*self.preconditions, *self.quirks)
         return next((rule.text for rule in rules if rule.applies(history, op, verdict)), None)
 
 
@@ -95,3 +97,7 @@ class Reproducing(Protocol):
         `ops` are the operations that were sent, probes included; the last is the one that failed. The program exits
         with a status other than 0 if the fault shows.
         """
+
+
+def version_of(target: Target) -> str:
+    return str(getattr(target, "version", "unknown"))
