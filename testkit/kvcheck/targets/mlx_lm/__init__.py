@@ -1,0 +1,1 @@
+"""mlx-lm as a target, through its public API."""

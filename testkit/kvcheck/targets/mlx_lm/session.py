@@ -1,0 +1,147 @@
+"""Case operations as calls of an mlx-lm model and its caches, in the order in which `BatchGenerator` makes them."""
+
+import tempfile
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from kvcheck.cases.case import ContextOptions
+from kvcheck.errors import Unsupported
+from kvcheck.targets.scripted.program import Dialect
+from kvcheck.targets.scripted.session import Cache, Row, ScriptedSession
+
+GROUP_SIZE = 32
+"""The smallest that MLX quantises."""
+
+_CACHE_CALLS = ("load_prompt_cache", "make_prompt_cache", "save_prompt_cache", "trim_prompt_cache")
+
+DIALECT = Dialect(
+    imports={
+        "copy": "import copy",
+        "tempfile": "import tempfile",
+        "mx": "import mlx.core as mx",
+        "np": "import numpy as np",
+        "load_model": "from mlx_lm.utils import load_model",
+        "maybe_quantize_kv_cache": "from mlx_lm.generate import maybe_quantize_kv_cache",
+        **{name: f"from mlx_lm.models.cache import {name}" for name in _CACHE_CALLS},
+    },
+    # Compiling for the CPU needs a C++ compiler, and takes seconds for each kernel.
+    load="mx.set_default_device(mx.cpu)\nmx.disable_compile()\nmodel, _ = load_model(folder)",
+    cacheless="model(mx.array([tokens]))[0]",
+    to_numpy="np.array({})",
+)
+
+
+class MlxLmSession(ScriptedSession):
+    def __init__(self, model: Any, n_vocab: int, options: ContextOptions) -> None:
+        super().__init__(DIALECT, model, n_vocab, options)
+        layers = self.program.ask("make_prompt_cache(model)")
+        parts = [part for layer in layers for part in getattr(layer, "caches", [layer])]
+        self._quantised = options.cache_type == "q8_0"
+        # mlx-lm's server makes the same test.
+        self._batches = options.kv_unified and not self._quantised and all(hasattr(part, "merge") for part in parts)
+        self._always_batched = self._batches and options.cache == "batch"
+        self._files: tempfile.TemporaryDirectory[str] | None = None
+
+    def close(self) -> None:
+        if self._files:
+            self._files.cleanup()
+
+    def _feed(self, feeds: dict[int, list[int]]) -> None:
+        step = self._options.n_ubatch
+        while feeds:
+            seqs = list(feeds) if self._batches else [next(iter(feeds))]
+            cache = self._together(seqs)
+            self._pass(cache, [feeds[seq][:step] for seq in cache.seqs])
+            feeds = {seq: left for seq, tokens in feeds.items() if (left := tokens[step:] if seq in seqs else tokens)}
+
+    def _pass(self, cache: Cache, chunks: list[list[int]]) -> None:
+        run, lengths = self.program.run, [len(chunk) for chunk in chunks]
+        padding = [max(lengths) - length for length in lengths]
+        fed = [chunk + [0] * n for chunk, n in zip(chunks, padding, strict=True)]
+        if any(padding):
+            self._each_layer(cache, f"prepare(lengths={lengths}, right_padding={padding})")
+        run(f"logits = model(mx.array({fed}), cache={cache.name})")
+        if any(padding):
+            self._each_layer(cache, "finalize()")
+        self._took(cache, fed, [range(length) for length in lengths])
+        if self._quantised and not any(hasattr(layer, "bits") for layer in self.program[cache.name]):
+            try:
+                run(
+                    f"maybe_quantize_kv_cache({cache.name}, quantized_kv_start=0, kv_group_size={GROUP_SIZE}, kv_bits=8)"
+                )
+            except (NotImplementedError, ValueError) as error:
+                raise Unsupported(f"mlx-lm does not quantise this cache: {str(error).partition('.')[0]}") from None
+
+    def _together(self, seqs: list[int]) -> Cache:
+        """One cache whose rows are these sequences."""
+        for seq in seqs:
+            if self._cache_of(seq) is None:
+                self._caches.append(new := Cache(self._new_name(), [Row(seq)]))
+                self.program.run(f"{new.name} = make_prompt_cache(model)")
+        touched = [cache for cache in self._caches if set(cache.seqs) & set(seqs)]
+        if self._always_batched:
+            return self._extended([self._apart(cache, [s for s in cache.seqs if s in seqs]) for cache in touched])
+        if len(touched) == 1 and set(touched[0].seqs) == set(seqs):
+            return touched[0]
+        singles = [self._single(cache, seq) for seq in seqs for cache in touched if seq in cache.seqs]
+        self._drop(seqs)
+        self._caches.append(cache := singles[0] if len(singles) == 1 else self._merged(singles))
+        return cache
+
+    def _extended(self, parts: list[Cache]) -> Cache:
+        batches, singles = [part for part in parts if part.batched], [part for part in parts if not part.batched]
+        first, *others = [*batches, self._merged(singles)] if singles else batches
+        for other in others:
+            self.program.run(f"for layer, other in zip({first.name}, {other.name}):\n    layer.extend(other)")
+            first.rows = first.rows + other.rows
+        self._caches = [*(cache for cache in self._caches if cache not in parts), first]
+        return first
+
+    def _merged(self, singles: list[Cache]) -> Cache:
+        merged = Cache(self._new_name(), [single.rows[0] for single in singles], batched=True)
+        names = ", ".join(single.name for single in singles)
+        self.program.run(f"{merged.name} = [layers[0].merge(list(layers)) for layers in zip({names})]")
+        return merged
+
+    def _single(self, cache: Cache, seq: int) -> Cache:
+        """The cache itself if it is not a batch, else one row extracted from it."""
+        if not cache.batched:
+            return cache
+        single = Cache(self._new_name(), [cache.rows[cache.index(seq)]])
+        self.program.run(f"{single.name} = [layer.extract({cache.index(seq)}) for layer in {cache.name}]")
+        return single
+
+    def _copy(self, cache: Cache, seqs: Collection[int]) -> Cache:
+        if cache.batched and len(seqs) == 1 and not self._always_batched:
+            return self._single(cache, *seqs)
+        return super()._copy(cache, seqs)
+
+    def _keep_rows(self, cache: Cache, seqs: Collection[int]) -> None:
+        indices = sorted(cache.index(seq) for seq in seqs)
+        self._each_layer(cache, f"filter({indices})")
+        cache.rows = [cache.rows[i] for i in indices]
+
+    def _can_rewind(self, cache: Cache, n: int) -> bool:
+        """A trim may stop short and say so. Trying it on a copy keeps a refusal from changing anything."""
+        return bool(self.program.ask(f"trim_prompt_cache(copy.deepcopy({cache.name}), {n})") == n)
+
+    def _rewind(self, cache: Cache, n: int) -> None:
+        self.program.run(f"trim_prompt_cache({cache.name}, {n})")
+
+    def _store(self, cache: Cache, seqs: Collection[int]) -> Cache:
+        if self._files is None:
+            self.program.run("files = tempfile.TemporaryDirectory()")
+            self._files = self.program["files"]
+        part = cache if set(seqs) == set(cache.seqs) else self._copy(cache, seqs)
+        stored = replace(part, name=f'f"{{files.name}}/{self._new_name()}.safetensors"')
+        self.program.run(f"save_prompt_cache({stored.name}, {part.name})")
+        return stored
+
+    def _restore(self, stored: Cache) -> Cache:
+        cache = replace(stored, name=self._new_name())
+        self.program.run(f"{cache.name} = load_prompt_cache({stored.name})")
+        return cache
+
+    def _each_layer(self, cache: Cache, call: str) -> None:
+        self.program.run(f"for layer in {cache.name}:\n    layer.{call}")

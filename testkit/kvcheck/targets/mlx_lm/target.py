@@ -1,0 +1,57 @@
+"""The mlx-lm target. The library is imported when the first context is opened."""
+
+import functools
+from typing import Any
+
+from kvcheck.cases.case import ContextOptions
+from kvcheck.errors import Unsupported
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck.targets.mlx_lm.session import DIALECT, GROUP_SIZE, MlxLmSession
+from kvcheck.targets.protocol import Capabilities, Rule
+from kvcheck.targets.scripted.program import Program
+from kvcheck.targets.scripted.rules import OPS, PRECONDITIONS, rewinds_lossy_cache
+from kvcheck.targets.scripted.target import MOST_MODELS, ScriptedTarget, load, summary
+
+REFUSALS = (Rule("a full window or a state cannot be trimmed, as can_trim_prompt_cache says", rewinds_lossy_cache),)
+
+
+class MlxLmTarget(ScriptedTarget):
+    name = "mlx-lm"
+    extra = "mlx"
+    modules = ("mlx_lm", "mlx")
+    caches = ("default", "batch")
+
+    def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
+        self._check_cache(options)
+        spec = model.memory_spec
+        menu: dict[str, tuple[Any, ...]] = {
+            "n_ctx": (48, 16, 24, 32, 64, 64, 96, 272),  # buffers grow in steps of 256
+            "n_seq_max": (2, 1, 2, 3, 3, 4),
+            "n_ubatch": (32, 32, 32, 1, 2, 3, 4, 8),
+            "kv_unified": (True, True, True, True, False),
+            "cache": ("default", "default", "batch"),
+        }
+        widths = [width for layer in spec.attention for width in (layer.key_width, layer.value_width)]
+        if widths and not spec.windows and all(width % GROUP_SIZE == 0 for width in widths):
+            menu["cache_type"] = ("f32", "f32", "f32", "q8_0")
+        arithmetic = Arithmetic(f32_angles=True)
+        return Capabilities(
+            ops=OPS, options=menu, preconditions=PRECONDITIONS, refusals=REFUSALS, arithmetic=arithmetic
+        )
+
+    def open(self, model: AnyModel, options: ContextOptions) -> Any:
+        self._check_cache(options)
+        if options.cache_type == "f16":
+            raise Unsupported("mlx-lm keeps a cache in the model's own number format, or quantised")
+        return MlxLmSession(_loaded(model), model.n_vocab, options)
+
+
+@functools.lru_cache(maxsize=MOST_MODELS)
+def _loaded(model: AnyModel) -> Any:
+    module = load(DIALECT, model)
+    try:
+        Program(DIALECT, model=module).array(DIALECT.cacheless, tokens=[1, 2, 3])
+    except Exception as error:
+        raise Unsupported(f"this {model.arch} fails without any cache: {summary(error)}") from None
+    return module

@@ -1,0 +1,100 @@
+"""A Python program that runs as it is written. Its lines hold only fixed text and numbers."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The fixed text of one library's programs."""
+
+    imports: Mapping[str, str]
+    """The statement that defines each name. A program has those that it uses."""
+    load: str
+    """Sets `model`, from the path `folder`."""
+    cacheless: str
+    """The logits for `tokens`, computed without a cache."""
+    to_numpy: str
+    """Turns the library's array, written `{}`, into NumPy's."""
+
+
+_CHECK = '''\
+def check(logits, tokens):
+    """The logits must be the last rows of one pass over all the tokens, without a cache."""
+    got, wanted = {got}, {wanted}[-len(logits) :]
+    error = np.max(np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1))
+    assert error <= {tolerance:.2g}, f"the logits are off by {{error:.2g}} (relative L2 distance)"
+'''
+
+
+class Program:
+    def __init__(self, dialect: Dialect, **variables: Any) -> None:
+        self.raised: Exception | None = None
+        """What the library raised, if it did."""
+        self._dialect = dialect
+        self._lines: list[str] = []
+        self._checks: list[int] = []
+        self._variables = variables
+        self._missing = dict(dialect.imports)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._variables[name]
+
+    def run(self, line: str) -> None:
+        self._lines.append(line)
+        self._execute(line)
+
+    def ask(self, expression: str, **variables: Any) -> Any:
+        """Evaluate something that changes nothing. It is written down only if it raises."""
+        self._variables.update(variables)
+        self.run(f"answer = {expression}")
+        self._lines.pop()
+        return self["answer"]
+
+    def array(self, expression: str, **variables: Any) -> Any:
+        return self.ask(self._dialect.to_numpy.format(expression), **variables)
+
+    def expect(self, line: str) -> None:
+        """Write down a check without running it: here the oracle judges."""
+        self._checks.append(len(self._lines))
+        self._lines.append(line)
+
+    def forget_checks(self) -> None:
+        self._lines = [line for i, line in enumerate(self._lines) if i not in self._checks]
+        self._checks.clear()
+
+    def text(self, title: str, tolerance: float) -> str:
+        dialect = self._dialect
+        parts = [f'folder = Path(__file__).parent / "model"\n{dialect.load}\n']
+        if any(line.startswith("check(") for line in self._lines):
+            got, wanted = map(dialect.to_numpy.format, ("logits", dialect.cacheless))
+            parts.append(_CHECK.format(got=got, wanted=wanted, tolerance=tolerance))
+        body = "\n\n".join([*parts, "\n".join([*self._lines, 'print("no fault shows")\n'])])
+        imports = {"Path": "from pathlib import Path", **dialect.imports}
+        statements = sorted({imports[name] for name in _used(imports, body)}, key=lambda s: (s.startswith("from"), s))
+        return "\n".join([f'"""{title}"""', "", *statements, "", body])
+
+    def _execute(self, line: str) -> None:
+        for name in _used(self._missing, line):
+            exec(_compiled(self._missing.pop(name)), self._variables)
+        code = _compiled(line)
+        try:
+            exec(code, self._variables)
+        except Exception as error:
+            below = error.__traceback__ and error.__traceback__.tb_next
+            misspelt = isinstance(error, NameError | AttributeError) and not (below and below.tb_next)
+            self.raised = None if misspelt else error
+            raise
+
+
+def _used(names: Mapping[str, str], text: str) -> Sequence[str]:
+    return sorted(names.keys() & set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", text)))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(line: str) -> CodeType:
+    return compile(line, "<program>", "exec")

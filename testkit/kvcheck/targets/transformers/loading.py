@@ -1,0 +1,92 @@
+"""Loading a model into transformers, and finding out how it takes its cache."""
+
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from kvcheck.errors import Unsupported
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.oracle.tolerance import ROUNDING, relative_errors
+from kvcheck.targets.scripted.program import Dialect, Program
+from kvcheck.targets.scripted.target import MOST_MODELS, load, summary
+
+_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    dialect: Dialect
+    keyword: str
+    """The argument of `forward` that takes the cache, and the field of its output that returns it."""
+    makes_own_cache: bool
+    """Whether its cache is something other than a `DynamicCache`."""
+    takes_positions: bool
+    can_pad: bool
+    """Whether left padding leaves its logits alone when there is no cache."""
+
+
+def _dialect(fused: bool) -> Dialect:
+    attention = "" if fused else ', attn_implementation="eager"'
+    names = ("AutoModelForCausalLM", "DynamicCache", "StaticCache")
+    return Dialect(
+        imports={
+            "copy": "import copy",
+            "np": "import numpy as np",
+            "torch": "import torch",
+            **{name: f"from transformers import {name}" for name in names},
+        },
+        load=f"model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32{attention})\n"
+        "model.requires_grad_(False)",
+        cacheless="model(torch.tensor([tokens]), use_cache=False).logits[0]",
+        to_numpy="{}.numpy()",
+    )
+
+
+@functools.lru_cache(maxsize=MOST_MODELS)
+def loaded(model: AnyModel, fused: bool) -> Loaded:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    dialect = _dialect(fused)
+    module = load(dialect, model)
+    parameters = inspect.signature(module.forward).parameters
+    keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), None)
+    if keyword is None:
+        raise Unsupported(f"{model.arch} takes no cache in transformers")
+    program = Program(dialect, model=module)
+    tokens = [token % model.n_vocab for token in range(3, 40, 2)]
+    try:
+        plain = program.array(dialect.cacheless, tokens=tokens)
+    except Exception as error:
+        raise Unsupported(f"this {model.arch} fails without any cache: {summary(error)}") from None
+    try:
+        cache = program.ask("model(torch.tensor([tokens]), use_cache=True)").get(keyword)
+    except Exception:  # the first decode will show it
+        cache = transformers.DynamicCache()
+    if cache is None:
+        raise Unsupported(f"{model.arch} returns no cache in transformers")
+    positions = "position_ids" in parameters
+    own = type(cache) is not transformers.DynamicCache
+    return Loaded(module, dialect, keyword, own, positions, _can_pad(program, tokens, plain, positions))
+
+
+def padding_arguments(paddings: list[int], start: int, stop: int, *, positions: bool, mask_from: int = 0) -> str:
+    """What `generate` passes with the columns from `start` to `stop` of a left-padded batch."""
+    mask = [[int(column >= padding) for column in range(mask_from, stop)] for padding in paddings]
+    ids = [[max(column - padding, 0) for column in range(start, stop)] for padding in paddings]
+    return f", attention_mask=torch.tensor({mask})" + (f", position_ids=torch.tensor({ids})" if positions else "")
+
+
+def _can_pad(program: Program, tokens: list[int], plain: Any, positions: bool) -> bool:
+    paddings = [1, 6, 11]
+    rows = [[0] * padding + tokens[:-padding] for padding in paddings]
+    arguments = padding_arguments(paddings, 0, len(tokens), positions=positions)
+    try:
+        logits = program.array(f"model(torch.tensor({rows}), use_cache=False{arguments}).logits")
+        errors = [relative_errors(logits[i, padding:], plain[:-padding]).max() for i, padding in enumerate(paddings)]
+    except Exception:
+        return False
+    return bool(max(errors) < ROUNDING["f32"] / 2)
