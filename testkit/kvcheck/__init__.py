@@ -29,22 +29,23 @@ if TYPE_CHECKING:
     from kvcheck.cases.ops import SeqDiv as SeqDiv
     from kvcheck.cases.ops import SeqKeep as SeqKeep
     from kvcheck.cases.ops import SeqRm as SeqRm
+    from kvcheck.cases.outcome import Failure as Failure
+    from kvcheck.cases.outcome import Kind as Kind
+    from kvcheck.cases.outcome import Outcome as Outcome
+    from kvcheck.cases.outcome import Status as Status
     from kvcheck.errors import CaseError as CaseError
     from kvcheck.errors import Unsupported as Unsupported
     from kvcheck.errors import UsageError as UsageError
     from kvcheck.fuzz.findings import Finding as Finding
-    from kvcheck.fuzz.outcome import Failure as Failure
-    from kvcheck.fuzz.outcome import Kind as Kind
-    from kvcheck.fuzz.outcome import Outcome as Outcome
-    from kvcheck.fuzz.outcome import Status as Status
     from kvcheck.fuzz.run import run_case as run_case
     from kvcheck.fuzz.search import Result as Result
-    from kvcheck.fuzz.strategies import cases as cases
+    from kvcheck.fuzz.strategies import case_strategy as case_strategy
     from kvcheck.models.catalogue import AnyModel as AnyModel
     from kvcheck.models.tiny import tiny_model as tiny_model
     from kvcheck.oracle.contract import Duty as Duty
     from kvcheck.oracle.contract import Verdict as Verdict
     from kvcheck.oracle.history import History as History
+    from kvcheck.oracle.sensitivity import sensitivity as sensitivity
     from kvcheck.oracle.tolerance import Arithmetic as Arithmetic
     from kvcheck.targets.engine import EngineTarget as EngineTarget
     from kvcheck.targets.protocol import CannotShift as CannotShift
@@ -61,14 +62,15 @@ _EXPORTS = {
     "kvcheck.cases.ops": "Clear Decode Feed Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
     "kvcheck.errors": "CaseError Unsupported UsageError",
     "kvcheck.fuzz.findings": "Finding",
-    "kvcheck.fuzz.outcome": "Failure Kind Outcome Status",
+    "kvcheck.cases.outcome": "Failure Kind Outcome Status",
     "kvcheck.fuzz.run": "run_case",
     "kvcheck.fuzz.search": "Result",
-    "kvcheck.fuzz.strategies": "cases",
+    "kvcheck.fuzz.strategies": "case_strategy",
     "kvcheck.models.catalogue": "AnyModel",
     "kvcheck.models.tiny": "tiny_model",
     "kvcheck.oracle.contract": "Duty Verdict",
     "kvcheck.oracle.history": "History",
+    "kvcheck.oracle.sensitivity": "sensitivity",
     "kvcheck.oracle.tolerance": "Arithmetic",
     "kvcheck.targets.engine": "EngineTarget",
     "kvcheck.targets.protocol": "CannotShift Capabilities Rule Session Target",

@@ -5,9 +5,9 @@ from typing import Any
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.files import format_case, load_case
+from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.known import load_known
-from kvcheck.fuzz.outcome import Outcome
 from kvcheck.fuzz.runner import TIMEOUT, Runner
 from kvcheck.fuzz.search import Result, Search, SearchOptions
 from kvcheck.fuzz.strategies import USUAL_LENGTH

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvcheck.cases.case import Case
-from kvcheck.fuzz.outcome import Failure, Outcome
+from kvcheck.cases.outcome import Failure, Outcome
 from kvcheck.fuzz.patterns import Pattern
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.files import format_case, load_case, parse_case
+from kvcheck.cases.outcome import Kind
 from kvcheck.cases.text_files import read_text
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.findings import Finding
-from kvcheck.fuzz.outcome import Kind
 from kvcheck.fuzz.patterns import BATCHING, LABELS, Pattern
 from kvcheck.models.catalogue import canonical_name
 from kvcheck.targets.protocol import Target, version_of

@@ -25,7 +25,7 @@ class Oracle(Protocol):
 
 class ExactOracle:
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self.model = model
         self._last: tuple[Sequence[Entry], HostArray] | None = None
 
     def edited(self, before: History, op: Op) -> None:
@@ -33,7 +33,7 @@ class ExactOracle:
 
     def logits(self, seq: int, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
         if self._last is None or self._last[0] != new:  # sequences that share tokens share their records
-            self._last = new, reference_logits(self._model, past, new)
+            self._last = new, reference_logits(self.model, past, new)
         return self._last[1]
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.ops import OPS, Decode, Feed, Load, Op, Save, SeqRm, wants_logits
-from kvcheck.fuzz.outcome import Failure, Kind, Outcome
+from kvcheck.cases.outcome import Failure, Kind, Outcome
 
 LABELS = (
     *(name for name in OPS if name != "decode"),

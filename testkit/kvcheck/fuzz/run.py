@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.ops import Decode, Feed, Load, Op, SeqRm, batch_order, wants_logits
+from kvcheck.cases.ops import Decode, Feed, Load, Op, SeqRm
+from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.fuzz import coverage
 from kvcheck.fuzz.baseline import require_same_arithmetic
-from kvcheck.fuzz.oracles import Oracle, oracle_for
-from kvcheck.fuzz.outcome import Failure, Kind, Outcome, Status, Step, Tally
-from kvcheck.oracle.contract import NO_ROOM, Duty, Verdict, judge, pos_min_range
-from kvcheck.oracle.history import Entry, History
-from kvcheck.oracle.tolerance import relative_errors, tolerance
+from kvcheck.fuzz.logits import Expectation
+from kvcheck.fuzz.oracles import ExactOracle, Oracle, oracle_for
+from kvcheck.oracle.contract import NO_ROOM, Duty, Verdict, judge, oldest_returning, pos_min_range
+from kvcheck.oracle.explain import Event, explain_row
+from kvcheck.oracle.history import History
 from kvcheck.targets.driver import Driver
 from kvcheck.targets.protocol import CannotShift, Capabilities, Target
 from kvengine import Refused
-from kvengine.ext import HostArray
 
 PROBE_TOKENS = (1, 101)
 """Two, because one can happen to ignore the wrong key. Each is a decode of its own: the plainest there is."""
@@ -30,8 +30,8 @@ Watcher = Callable[[Step], None]
 
 
 class _Failed(Exception):
-    def __init__(self, kind: Kind, message: str, details: str = "") -> None:
-        self.failure = Failure(kind, message, details)
+    def __init__(self, kind: Kind, message: str, details: str = "", **more: Any) -> None:
+        self.failure = Failure(kind, message, details, **more)
 
 
 def run_case(target: Target, case: Case, *, explain: bool = False, watch: Watcher = lambda step: None) -> Outcome:
@@ -47,7 +47,7 @@ def run_case(target: Target, case: Case, *, explain: bool = False, watch: Watche
         raise
     except Exception as error:
         return Outcome(failure=_raised(error).failure)
-    run = _Run(driver, oracle, capabilities, case, watch)
+    run = _Run(driver, oracle, capabilities, case, watch, explain)
     failure = None
     try:
         for op in case.ops:
@@ -71,7 +71,9 @@ def run_case(target: Target, case: Case, *, explain: bool = False, watch: Watche
 
 
 class _Run:
-    def __init__(self, driver: Driver, oracle: Oracle, capabilities: Capabilities, case: Case, watch: Watcher) -> None:
+    def __init__(
+        self, driver: Driver, oracle: Oracle, capabilities: Capabilities, case: Case, watch: Watcher, explain: bool
+    ) -> None:
         self.steps: list[Step] = []
         self.tally = Tally()
         self.reached: set[str] = set()
@@ -81,6 +83,7 @@ class _Run:
         self._history = History.empty(case.build_model(), case.context)
         self._strict = case.strict
         self._watch = watch
+        self._events: list[Event] | None = [] if explain else None
 
     def probe(self) -> None:
         """Only at the end: a decode flushes pending work, and would hide the faults in it."""
@@ -117,6 +120,8 @@ class _Run:
         verdict = judge(before, op)
         if objection := self._capabilities.objection(before, op, verdict, strict=self._strict):
             return Status.NOT_SENT, objection
+        if self._capabilities.asks_pos_min and self._needs_evicted(op, verdict):
+            return Status.NOT_SENT, "seq_pos_min says that a token which this brings back into view is gone"
         self.tally += Tally(n_ops=1)
         try:
             result = _guarded(self._driver.send, before, op)
@@ -127,6 +132,8 @@ class _Run:
         if verdict.duty is Duty.MUST_REFUSE:
             raise _Failed(Kind.MISSING_REFUSAL, f"{op.name} was accepted, although {verdict.reason}")
         self._history = verdict.after
+        if self._events is not None:
+            self._events.append(Event(len(self.steps), op, before, verdict.after))
         if isinstance(op, Decode):
             self._check_logits(before, op, result)
         else:
@@ -150,43 +157,37 @@ class _Run:
             first, last = pos_min_range(self._history, seq)
             highest = self._history.seqs[seq].next_pos - 1
             if high != highest:
-                raise _Failed(Kind.WRONG_BOUNDS, f"seq_pos_max({seq}) is {high}{when}, and should be {highest}")
+                raise _Failed(
+                    Kind.WRONG_BOUNDS, f"seq_pos_max({seq}) is {high}{when}, and should be {highest}", seq=seq
+                )
             if not first <= low <= last:
                 wanted = first if first == last else f"from {first} to {last}"
-                raise _Failed(Kind.WRONG_BOUNDS, f"seq_pos_min({seq}) is {low}{when}, and should be {wanted}")
+                raise _Failed(Kind.WRONG_BOUNDS, f"seq_pos_min({seq}) is {low}{when}, and should be {wanted}", seq=seq)
             lowest.append(low)
         return lowest
 
     def _check_logits(self, before: History, op: Decode, result: Any) -> None:
-        after, model = self._history, before.model
-        lengths = [len(sequence.entries) for sequence in before.seqs]
-        rows: dict[tuple[int, int], tuple[int, Entry, HostArray, float]] = {}
-        for i, feed in enumerate(op.feeds):
-            for seq in feed.seqs:
-                entries, start = after.seqs[seq].entries, lengths[seq]
-                lengths[seq] += len(feed.tokens)
-                new = entries[start : lengths[seq]]
-                logits = self._oracle.logits(seq, entries[:start], new)
-                allowed = tolerance(after, after.seqs[seq], self._capabilities.arithmetic)
-                for j, entry in enumerate(new):
-                    rows.setdefault((i, j), (seq, entry, logits[j], allowed))
-        wanted = [rows[place] for place in batch_order(op) if wants_logits(op, *place)]
+        expected = Expectation(self._oracle, before, op, self._history, self._capabilities.arithmetic)
+        if not expected.has_shape(result):
+            raise _Failed(
+                Kind.WRONG_SHAPE, f"the logits have the shape {np.shape(result)}, and should have {expected.shape}"
+            )
+        tally, wrong = expected.compare(result)
+        self.tally += tally
+        if wrong is None:
+            return
+        explanation = ""
+        if self._events is not None and isinstance(self._oracle, ExactOracle):
+            explanation = expected.misplaced(wrong) or explain_row(self._oracle.model, self._events, wrong)
+        where = f"sequence {wrong.seq} at position {wrong.entry.pos}"
+        message = f"the logits of {where} are off by {wrong.error:.2g} (tolerance {wrong.tolerance:.2g})"
+        raise _Failed(Kind.WRONG_LOGITS, message, explanation=explanation, seq=wrong.seq, pos=wrong.entry.pos)
 
-        got, shape = np.asarray(result), (len(wanted), model.n_vocab)
-        if got.shape != shape and (wanted or got.size):
-            raise _Failed(Kind.WRONG_SHAPE, f"the logits have the shape {got.shape}, and should have {shape}")
-        errors = relative_errors(got, np.array([row[2] for row in wanted])) if wanted else ()
-        judged = [(error, *row) for error, row in zip(errors, wanted, strict=True) if row[1].record.margin > row[3]]
-        worst = max(judged, key=lambda row: row[0] / row[4], default=None)
-        self.tally += Tally(n_near_ties=len(wanted) - len(judged))
-        if worst is not None:
-            error, seq, entry, _, allowed = worst
-            self.tally += Tally(n_decodes=1, error=float(error), tolerance=allowed)
-            if error > allowed:
-                where = f"sequence {seq} at position {entry.pos}"
-                raise _Failed(
-                    Kind.WRONG_LOGITS, f"the logits of {where} are off by {error:.2g} (tolerance {allowed:.2g})"
-                )
+    def _needs_evicted(self, op: Op, verdict: Verdict) -> bool:
+        """Whether the edit brings back a token that, by `seq_pos_min`, is gone."""
+        returning = oldest_returning(self._history, op, verdict.after)
+        bounds = _guarded(self._driver.bounds, len(self._history.seqs)) if returning else []
+        return any(not bounds or pos < bounds[seq][0] for seq, pos in returning.items())
 
 
 def _guarded(call: Callable[..., Any], *arguments: Any) -> Any:

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from kvcheck.cases.case import Case
+from kvcheck.cases.outcome import Kind, Outcome
 from kvcheck.errors import UsageError
-from kvcheck.fuzz.outcome import Kind, Outcome
 from kvcheck.fuzz.run import run_case
 from kvcheck.fuzz.worker import Worker
 from kvcheck.targets.choice import TargetChoice

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvcheck.cases.case import Case, ContextOptions, split_settings
+from kvcheck.cases.outcome import Kind, Outcome, Tally
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.coverage import possible_states
 from kvcheck.fuzz.findings import Finding
 from kvcheck.fuzz.known import Known
-from kvcheck.fuzz.outcome import Kind, Outcome, Tally
 from kvcheck.fuzz.patterns import Pattern
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from kvcheck.cases.files import case_from_json
+from kvcheck.cases.outcome import Step
 from kvcheck.errors import UsageError
-from kvcheck.fuzz.outcome import Step
 from kvcheck.fuzz.run import run_case
 from kvcheck.fuzz.wire import outcome_to_json, step_to_json
 from kvcheck.targets.choice import TargetChoice

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import Decode, Feed, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqRm, seqs_named
-from kvcheck.fuzz.outcome import Kind, Outcome, Status
+from kvcheck.cases.outcome import Kind, Outcome, Status
 from kvcheck.fuzz.patterns import Pattern
 from kvengine import EngineError
 

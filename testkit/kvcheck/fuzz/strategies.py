@@ -55,7 +55,7 @@ class CaseMaker:
         return Case(self.arch, tuple(ops), hparams, options, self.self_replay, self.strict)
 
 
-def cases(target: Target, arch: str, *, length: int = USUAL_LENGTH, **fixed: Any) -> st.SearchStrategy[Case]:
+def case_strategy(target: Target, arch: str, *, length: int = USUAL_LENGTH, **fixed: Any) -> st.SearchStrategy[Case]:
     """A Hypothesis strategy. Further keywords fix hyperparameters and context options that would be drawn."""
     return _entropy(length).map(CaseMaker(target, arch, fixed))
 

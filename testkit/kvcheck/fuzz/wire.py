@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from kvcheck.cases.files import op_from_json, op_to_json
-from kvcheck.fuzz.outcome import Failure, Kind, Outcome, Status, Step, Tally
+from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
 
 
 def step_to_json(step: Step) -> dict[str, Any]:

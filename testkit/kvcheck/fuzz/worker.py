@@ -12,8 +12,8 @@ from pathlib import Path
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.files import case_to_json
+from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
 from kvcheck.errors import UsageError
-from kvcheck.fuzz.outcome import Failure, Kind, Outcome, Status, Step, Tally
 from kvcheck.fuzz.wire import outcome_from_json, step_from_json
 from kvcheck.targets.choice import TargetChoice
 

@@ -92,8 +92,8 @@ def _excuse(before: History, op: Op, after: History) -> str | None:
     for old, new in edited(before, op, after):
         if spec.states and new.entries and old.entries[-1].record.depth - new.entries[-1].record.depth > old.rewindable:
             return DEEP_REWIND
-        if comes_back_into_view(before, old, new):
-            return BACK_IN_VIEW
+    if oldest_returning(before, op, after):
+        return BACK_IN_VIEW
     if isinstance(op, Decode):
         for feed in op.feeds:
             if len({before.seqs[seq].entries for seq in feed.seqs}) > 1:
@@ -120,6 +120,20 @@ def comes_back_into_view(history: History, old: Sequence, new: Sequence) -> bool
         {entry.record for entry in new.in_view(window)} - {entry.record for entry in old.in_view(window)}
         for window in history.model.memory_spec.windows
     )
+
+
+def oldest_returning(before: History, op: Op, after: History) -> dict[int, int]:
+    """By sequence: the position, before the edit, of the oldest token that it brings back into view."""
+    seqs = [(op.src, op.dst)] if isinstance(op, SeqCp) else [(seq, seq) for seq in range(len(before.seqs))]
+    found: dict[int, int] = {}
+    for src, dst in seqs if isinstance(op, SeqRm | SeqCp | SeqAdd | SeqDiv) else ():
+        for window in before.model.memory_spec.windows:
+            old = before.seqs[src]
+            returning = {e.record for e in after.seqs[dst].in_view(window)} - {e.record for e in old.in_view(window)}
+            for record, pos in old.entries if returning else ():
+                if record in returning:
+                    found[src] = min(pos, found.get(src, pos))
+    return found
 
 
 def room(history: History, seqs: list[int] | None = None) -> int:

@@ -43,6 +43,9 @@ class Reference(Graph):
         if spec.source is None:
             for i, entry in enumerate(self.new):
                 entry.record.keys[layer], entry.record.values[layer] = k[i], v[i]
+        return self.attention(spec, q, sinks)
+
+    def attention(self, spec: AttentionSpec, q: HostArray, sinks: HostArray | None) -> HostArray:
         return attention(spec, q, [*self.past, *self.new], sinks)
 
     def recur(

@@ -3,8 +3,8 @@
 from html import escape
 
 from kvcheck.cases.files import format_case
+from kvcheck.cases.outcome import Status
 from kvcheck.fuzz.coverage import STATES
-from kvcheck.fuzz.outcome import Status
 from kvcheck.oracle.history import History
 from kvcheck.report.picture import histories, marks
 from kvcheck.report.run import Entry, Report

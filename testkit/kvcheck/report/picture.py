@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvcheck.cases.case import Case
-from kvcheck.fuzz.outcome import Outcome, Status
+from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.oracle.contract import judge
 from kvcheck.oracle.history import History, sees
 

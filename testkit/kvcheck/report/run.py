@@ -11,7 +11,6 @@ from kvcheck.cases.files import format_case, save_case
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.findings import Finding
 from kvcheck.fuzz.known import Known
-from kvcheck.fuzz.outcome import Status
 from kvcheck.fuzz.search import Result, grouped
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.protocol import Reproducing, Target, version_of
@@ -84,8 +83,7 @@ def file_finding(finding: Finding, target: Target, choice: TargetChoice, out: Pa
     standalone = None
     try:
         if isinstance(target, Reproducing):
-            sent = [step.op for step in finding.outcome.steps if step.status is not Status.NOT_SENT]
-            standalone = f"cd {shlex.quote(str(folder))} && {target.reproducer(finding.case, sent, folder)}"
+            standalone = f"cd {shlex.quote(str(folder))} && {target.reproducer(finding.case, finding.outcome, folder)}"
         elif "path" not in finding.case.model:
             finding.case.build_model().save(folder / "model.gguf")
     except (UsageError, EngineError) as error:

@@ -4,7 +4,7 @@ import re
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.ops import Decode, Op
-from kvcheck.fuzz.outcome import Outcome, Status, Tally
+from kvcheck.cases.outcome import Outcome, Status, Tally
 from kvcheck.report.picture import LEGEND, histories, picture
 from kvcheck.report.run import Entry, Report
 

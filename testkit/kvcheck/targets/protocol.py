@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import OPS, Op
+from kvcheck.cases.outcome import Outcome
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.contract import Verdict
 from kvcheck.oracle.history import History
@@ -40,6 +41,8 @@ class Capabilities:
     refusals: Sequence[Rule] = ()
     """What the engine's docs allow it to refuse, beyond what the contract allows."""
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
+    asks_pos_min: bool = False
+    """Whether callers must ask `seq_pos_min` before an edit that brings a token back into its window."""
     shares_arithmetic: bool = False
     """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
 
@@ -78,7 +81,11 @@ class Session(Protocol):
 
 @runtime_checkable
 class Target(Protocol):
-    """A target may also have `version`, a string; `isolated = True`, to run in a worker process; and `Reproducing`."""
+    """A target may also be `Reproducing`, and have these attributes.
+
+    `version` is what known findings are matched by. `isolated = True` runs it in a worker process. `model_format`,
+    "gguf" or "hf", says which form of a long-tail model it loads.
+    """
 
     name: str
 
@@ -91,11 +98,11 @@ class Target(Protocol):
 
 @runtime_checkable
 class Reproducing(Protocol):
-    def reproducer(self, case: Case, ops: Sequence[Op], folder: Path) -> str:
+    def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         """Write the model, and a program that shows the fault with this engine alone. Return the command to run there.
 
-        `ops` are the operations that were sent, probes included; the last is the one that failed. The program exits
-        with a status other than 0 if the fault shows.
+        `outcome.sent` has the steps, probes included; the last is the one that failed. The program exits with a
+        status other than 0 if the fault shows.
         """
 
 

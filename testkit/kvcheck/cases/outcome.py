@@ -41,6 +41,10 @@ class Failure:
     """A traceback, or what the engine wrote to stderr."""
     explanation: str = ""
     """For wrong logits: the fault in the history that gives the same logits, if one was looked for."""
+    seq: int | None = None
+    """For wrong logits and wrong bounds: the sequence."""
+    pos: int | None = None
+    """For wrong logits: the position of the first wrong row."""
 
 
 @dataclass(frozen=True)
@@ -75,3 +79,8 @@ class Outcome:
     """Which of the states that matter the memory has been in."""
     unsupported: str | None = None
     """Why the target could not run the case at all."""
+
+    @property
+    def sent(self) -> tuple[Step, ...]:
+        """The steps that reached the target, probes included."""
+        return tuple(step for step in self.steps if step.status is not Status.NOT_SENT)

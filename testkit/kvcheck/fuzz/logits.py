@@ -1,0 +1,67 @@
+"""Comparing the logits of one decode with the oracle's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvcheck.cases.ops import Decode, batch_order, wants_logits
+from kvcheck.cases.outcome import Tally
+from kvcheck.fuzz.oracles import Oracle
+from kvcheck.oracle.explain import WrongRow
+from kvcheck.oracle.history import Entry, History
+from kvcheck.oracle.tolerance import Arithmetic, relative_errors, tolerance
+from kvengine.ext import HostArray
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    seq: int
+    entry: Entry
+    logits: HostArray
+    tolerance: float
+
+
+class Expectation:
+    """The rows that a decode should return. Making it tells the oracle of the decode."""
+
+    def __init__(self, oracle: Oracle, before: History, op: Decode, after: History, arithmetic: Arithmetic) -> None:
+        lengths = [len(sequence.entries) for sequence in before.seqs]
+        rows: dict[tuple[int, int], _Row] = {}
+        for i, feed in enumerate(op.feeds):
+            for seq in feed.seqs:
+                entries, start = after.seqs[seq].entries, lengths[seq]
+                lengths[seq] += len(feed.tokens)
+                new = entries[start : lengths[seq]]
+                allowed = tolerance(after, after.seqs[seq], arithmetic)
+                for j, (entry, logits) in enumerate(zip(new, oracle.logits(seq, entries[:start], new), strict=True)):
+                    rows.setdefault((i, j), _Row(seq, entry, logits, allowed))
+        self._rows = [rows[place] for place in batch_order(op) if wants_logits(op, *place)]
+        self.shape = (len(self._rows), before.model.n_vocab)
+
+    def has_shape(self, result: Any) -> bool:
+        return np.shape(result) == self.shape or (not self._rows and (result is None or not np.size(result)))
+
+    def compare(self, result: Any) -> tuple[Tally, WrongRow | None]:
+        """With the first wrong row, if there is one."""
+        judged = list(self._judged(np.asarray(result))) if self._rows else []
+        n_near_ties = len(self._rows) - len(judged)
+        if not judged:
+            return Tally(n_near_ties=n_near_ties), None
+        worst, error, _ = max(judged, key=lambda each: each[1] / each[0].tolerance)
+        wrong = (WrongRow(row.seq, row.entry, got, e, row.tolerance) for row, e, got in judged if e > row.tolerance)
+        return Tally(0, 1, n_near_ties, error, worst.tolerance), next(wrong, None)
+
+    def misplaced(self, wrong: WrongRow) -> str | None:
+        """An explanation, if the wrong row is right for another token of the batch."""
+        for row in self._rows:
+            if relative_errors(wrong.got, row.logits) <= row.tolerance:
+                return f"Wrong row: these are the logits of sequence {row.seq} at position {row.entry.pos}."
+        return None
+
+    def _judged(self, got: HostArray) -> Iterator[tuple[_Row, float, HostArray]]:
+        errors = relative_errors(got, np.array([row.logits for row in self._rows])).tolist()
+        for row, error, logits in zip(self._rows, errors, got, strict=True):
+            if row.entry.record.margin > row.tolerance:
+                yield row, error, logits
