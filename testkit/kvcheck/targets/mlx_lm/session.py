@@ -7,6 +7,7 @@ from typing import Any
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported
+from kvcheck.targets.mlx_lm.config import respell
 from kvcheck.targets.scripted.program import Dialect
 from kvcheck.targets.scripted.session import Cache, Row, ScriptedSession
 
@@ -29,6 +30,7 @@ DIALECT = Dialect(
     load="mx.set_default_device(mx.cpu)\nmx.disable_compile()\nmodel, _ = load_model(folder)",
     cacheless="model(mx.array([tokens]))[0]",
     to_numpy="np.array({})",
+    adapt=respell,
 )
 
 
@@ -66,10 +68,9 @@ class MlxLmSession(ScriptedSession):
             self._each_layer(cache, "finalize()")
         self._took(cache, fed, [range(length) for length in lengths])
         if self._quantised and not any(hasattr(layer, "bits") for layer in self.program[cache.name]):
+            arguments = f"quantized_kv_start=0, kv_group_size={GROUP_SIZE}, kv_bits=8"
             try:
-                run(
-                    f"maybe_quantize_kv_cache({cache.name}, quantized_kv_start=0, kv_group_size={GROUP_SIZE}, kv_bits=8)"
-                )
+                run(f"maybe_quantize_kv_cache({cache.name}, {arguments})")
             except (NotImplementedError, ValueError) as error:
                 raise Unsupported(f"mlx-lm does not quantise this cache: {str(error).partition('.')[0]}") from None
 
@@ -133,7 +134,8 @@ class MlxLmSession(ScriptedSession):
         if self._files is None:
             self.program.run("files = tempfile.TemporaryDirectory()")
             self._files = self.program["files"]
-        part = cache if set(seqs) == set(cache.seqs) else self._copy(cache, seqs)
+        whole = len(seqs) > 1 or not cache.batched
+        part = cache if whole else self._single(cache, *seqs)
         stored = replace(part, name=f'f"{{files.name}}/{self._new_name()}.safetensors"')
         self.program.run(f"save_prompt_cache({stored.name}, {part.name})")
         return stored

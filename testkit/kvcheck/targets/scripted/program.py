@@ -2,10 +2,13 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType
 from typing import Any
+
+from kvcheck.models.catalogue import AnyModel
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,12 @@ class Dialect:
     """The logits for `tokens`, computed without a cache."""
     to_numpy: str
     """Turns the library's array, written `{}`, into NumPy's."""
+    adapt: Callable[[Path], None] = lambda folder: None
+    """Changes a Hugging Face folder into one that the library reads."""
+
+    def save(self, model: AnyModel, folder: Path) -> None:
+        model.save(folder)
+        self.adapt(folder)
 
 
 _CHECK = '''\
@@ -35,7 +44,7 @@ class Program:
     def __init__(self, dialect: Dialect, **variables: Any) -> None:
         self.raised: Exception | None = None
         """What the library raised, if it did."""
-        self._dialect = dialect
+        self.dialect = dialect
         self._lines: list[str] = []
         self._checks: list[int] = []
         self._variables = variables
@@ -56,7 +65,7 @@ class Program:
         return self["answer"]
 
     def array(self, expression: str, **variables: Any) -> Any:
-        return self.ask(self._dialect.to_numpy.format(expression), **variables)
+        return self.ask(self.dialect.to_numpy.format(expression), **variables)
 
     def expect(self, line: str) -> None:
         """Write down a check without running it: here the oracle judges."""
@@ -68,15 +77,14 @@ class Program:
         self._checks.clear()
 
     def text(self, title: str, tolerance: float) -> str:
-        dialect = self._dialect
+        dialect = self.dialect
         parts = [f'folder = Path(__file__).parent / "model"\n{dialect.load}\n']
         if any(line.startswith("check(") for line in self._lines):
             got, wanted = map(dialect.to_numpy.format, ("logits", dialect.cacheless))
             parts.append(_CHECK.format(got=got, wanted=wanted, tolerance=tolerance))
         body = "\n\n".join([*parts, "\n".join([*self._lines, 'print("no fault shows")\n'])])
         imports = {"Path": "from pathlib import Path", **dialect.imports}
-        statements = sorted({imports[name] for name in _used(imports, body)}, key=lambda s: (s.startswith("from"), s))
-        return "\n".join([f'"""{title}"""', "", *statements, "", body])
+        return "\n".join([f'"""{title}"""', "", *_merged([imports[name] for name in _used(imports, body)]), "", body])
 
     def _execute(self, line: str) -> None:
         for name in _used(self._missing, line):
@@ -89,6 +97,15 @@ class Program:
             misspelt = isinstance(error, NameError | AttributeError) and not (below and below.tb_next)
             self.raised = None if misspelt else error
             raise
+
+
+def _merged(statements: Sequence[str]) -> list[str]:
+    """With one line for each module."""
+    names: dict[str, list[str]] = {}
+    for statement in sorted(statements, key=lambda statement: (statement.startswith("from"), statement)):
+        source, _, name = statement.rpartition(" ")
+        names.setdefault(source if source.startswith("from") else statement, []).append(name)
+    return [f"{key} {', '.join(each)}" if key.startswith("from") else key for key, each in names.items()]
 
 
 def _used(names: Mapping[str, str], text: str) -> Sequence[str]:

@@ -5,12 +5,11 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from kvcheck.cases.case import Case, ContextOptions
-from kvcheck.cases.ops import Op
+from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.contract import judge
@@ -27,6 +26,7 @@ MOST_MODELS = 32
 
 class ScriptedTarget(abc.ABC):
     name: str
+    model_format = "hf"
     extra: ClassVar[str]
     modules: ClassVar[tuple[str, ...]]
     caches: ClassVar[tuple[str, ...]]
@@ -45,14 +45,14 @@ class ScriptedTarget(abc.ABC):
     @abc.abstractmethod
     def open(self, model: AnyModel, options: ContextOptions) -> Any: ...
 
-    def reproducer(self, case: Case, ops: Sequence[Op], folder: Path) -> str:
+    def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         model = case.build_model()
         capabilities = self.capabilities(model, case.context)
         session = self.open(model, case.context)
         program, driver = session.program, Driver(session, capabilities)
         history = History.empty(model, case.context)
         try:
-            for op in ops:
+            for op in (step.op for step in outcome.sent):
                 program.forget_checks()  # the earlier ones passed
                 with contextlib.suppress(Refused):
                     driver.send(history, op)
@@ -65,7 +65,7 @@ class ScriptedTarget(abc.ABC):
         allowed = max(tolerance(history, sequence, capabilities.arithmetic) for sequence in history.seqs)
         if not (folder / "model").exists():
             folder.mkdir(parents=True, exist_ok=True)
-            model.save(folder / "model")
+            program.dialect.save(model, folder / "model")
         title = f"Written for {self.name} {self.version}. It ends in an error if the fault shows."
         (folder / "reproduce.py").write_text(program.text(title, allowed))
         return "python reproduce.py"
@@ -79,7 +79,7 @@ def load(dialect: Dialect, model: AnyModel) -> Any:
     """The library's own model object."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         try:
-            model.save(folder := Path(temporary, "model"))
+            dialect.save(model, folder := Path(temporary, "model"))
         except ModelError as error:
             raise Unsupported(str(error)) from None
         program = Program(dialect, folder=folder)

@@ -62,6 +62,8 @@ def loaded(model: AnyModel, fused: bool) -> Loaded:
         plain = program.array(dialect.cacheless, tokens=tokens)
     except Exception as error:
         raise Unsupported(f"this {model.arch} fails without any cache: {summary(error)}") from None
+    if fused and relative_errors(plain, _plain_logits(loaded(model, False), tokens)).max() > ROUNDING["f32"] / 2:
+        raise Unsupported(f"the default attention of this {model.arch} differs from its eager one without any cache")
     try:
         cache = program.ask("model(torch.tensor([tokens]), use_cache=True)").get(keyword)
     except Exception:  # the first decode will show it
@@ -78,6 +80,10 @@ def padding_arguments(paddings: list[int], start: int, stop: int, *, positions: 
     mask = [[int(column >= padding) for column in range(mask_from, stop)] for padding in paddings]
     ids = [[max(column - padding, 0) for column in range(start, stop)] for padding in paddings]
     return f", attention_mask=torch.tensor({mask})" + (f", position_ids=torch.tensor({ids})" if positions else "")
+
+
+def _plain_logits(loaded: Loaded, tokens: list[int]) -> Any:
+    return Program(loaded.dialect, model=loaded.model).array(loaded.dialect.cacheless, tokens=tokens)
 
 
 def _can_pad(program: Program, tokens: list[int], plain: Any, positions: bool) -> bool:
