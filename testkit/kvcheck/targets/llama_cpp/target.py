@@ -2,16 +2,21 @@
 
 import functools
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import ContextOptions
+from kvcheck.cases.case import Case, ContextOptions
+from kvcheck.cases.ops import Op
 from kvcheck.errors import Unsupported, UsageError
+from kvcheck.fuzz.runner import Runner
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.llama_cpp.binding import Library, read_header
 from kvcheck.targets.llama_cpp.interface import Interface
 from kvcheck.targets.llama_cpp.locate import find_build
+from kvcheck.targets.llama_cpp.reproducer import Program, command
 from kvcheck.targets.llama_cpp.rules import PRECONDITIONS, QUIRKS, REFUSALS
 from kvcheck.targets.llama_cpp.session import LlamaCppSession
 from kvcheck.targets.llama_cpp.version import build_version
@@ -70,6 +75,16 @@ class LlamaCppTarget:
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         fields = self._interface.context_fields(options)
         return LlamaCppSession(self._library, self._loaded(model, self._offloaded(options)), model.n_vocab, fields)
+
+    def reproducer(self, case: Case, ops: Sequence[Op], folder: Path) -> str:
+        # `ops` do not say which calls were refused, or which check failed.
+        with Runner(TargetChoice(self.name, self.backend, str(self.build.library))) as runner:
+            outcome = runner.run(case)
+        if outcome.unsupported:
+            raise Unsupported(outcome.unsupported)
+        arithmetic = self.capabilities(case.build_model(), case.context).arithmetic
+        Program(case, outcome, self.version, self._interface, arithmetic, self._offloaded(case.context)).save(folder)
+        return command(self.build, case)
 
     def _offloaded(self, options: ContextOptions) -> int:
         return 0 if self.backend == "cpu" else 999 if options.n_gpu_layers is None else options.n_gpu_layers

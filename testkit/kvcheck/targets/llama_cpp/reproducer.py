@@ -1,0 +1,202 @@
+"""A C program that shows a finding through `llama.h` alone."""
+
+import re
+import shlex
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvcheck.cases.case import Case, ContextOptions
+from kvcheck.cases.ops import Decode, Op, Save, batch_order, seqs_named, wants_logits
+from kvcheck.fuzz.outcome import Failure, Kind, Outcome, Status
+from kvcheck.oracle.contract import Duty, judge, pos_min_range
+from kvcheck.oracle.history import Entry, History
+from kvcheck.oracle.tolerance import Arithmetic, tolerance
+from kvcheck.targets.driver import batch_of
+from kvcheck.targets.llama_cpp.c_calls import DEFINITIONS, statements
+from kvcheck.targets.llama_cpp.interface import GGML_TYPES, Interface
+from kvcheck.targets.llama_cpp.locate import Build
+from kvcheck.targets.llama_cpp.witness import Witness
+
+_N_EXPECTED = 16
+_SPELLINGS: Mapping[str, Mapping[int, str]] = {
+    **{name: {n: f"GGML_TYPE_{kind.upper()}" for kind, n in GGML_TYPES.items()} for name in ("type_k", "type_v")},
+    **{name: {0: "false", 1: "true"} for name in ("kv_unified", "swa_full", "flash_attn")},
+    "flash_attn_type": {0: "LLAMA_FLASH_ATTN_TYPE_DISABLED", 1: "LLAMA_FLASH_ATTN_TYPE_ENABLED"},
+}
+_MAIN = """
+// Exits with 0 if llama.cpp behaves. Otherwise it prints FAULT and exits with 1, or crashes.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "llama.h"
+{definitions}
+static void log_errors(enum ggml_log_level level, const char * text, void * user_data) {{
+    (void) user_data;
+    if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
+}}
+
+int main(int argc, char ** argv) {{
+    llama_log_set(log_errors, NULL);
+    ggml_backend_load_all();
+    llama_backend_init();
+    struct llama_model_params model_params = llama_model_default_params();
+    {placement}
+    struct llama_model * model = llama_model_load_from_file(argc > 1 ? argv[1] : "model.gguf", model_params);
+    if (!model) return 2;
+
+{body}
+
+    llama_free(ctx);
+    puts("ok");
+    return 0;
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Program:
+    case: Case
+    outcome: Outcome
+    """If it has no failure, the program checks the last step in every way, and passes."""
+    version: str
+    interface: Interface
+    arithmetic: Arithmetic
+    n_gpu_layers: int
+
+    def save(self, folder: Path) -> None:
+        """As repro.c, beside model.gguf."""
+        text = self._text()
+        folder.mkdir(parents=True, exist_ok=True)
+        if "path" not in self.case.model:  # a real model is too large to copy, and is named on the command line
+            self.case.build_model().save(folder / "model.gguf")
+        (folder / "repro.c").write_text(text, encoding="utf-8")
+
+    def _text(self) -> str:
+        body = textwrap.indent("\n".join(self._body()), "    ")
+        failure = self.outcome.failure
+        title = f"llama.cpp {self.version}, {self.case.arch}: {failure.message if failure else 'no fault'}"
+        on_cpu = "model_params.devices = (ggml_backend_dev_t[]){NULL}; // the CPU alone"
+        return "\n".join(_comment(title)) + _MAIN.format(
+            definitions="".join(text for name, text in DEFINITIONS.items() if f"{name}(" in body),
+            placement=f"model_params.n_gpu_layers = {self.n_gpu_layers};" if self.n_gpu_layers else on_cpu,
+            body=body,
+        )
+
+    def _body(self) -> Iterator[str]:
+        calls = list(self._calls())
+        yield "struct llama_context_params params = llama_context_default_params();"
+        yield from _assignments(self.interface.context_fields(self.case.context))
+        yield "struct llama_context * ctx = llama_init_from_model(model, params);"
+        yield "CHECK(ctx);"
+        if any("(mem" in line for line in calls):
+            yield "llama_memory_t mem = llama_get_memory(ctx);"
+        if decodes := [step.op for step in self.outcome.steps if isinstance(step.op, Decode)]:
+            feeds = [feed for op in decodes for feed in op.feeds]
+            n_tokens, n_seqs = sum(len(feed.tokens) for feed in feeds), max(len(feed.seqs) for feed in feeds)
+            yield f"batch = llama_batch_init({n_tokens}, 0, {n_seqs});"
+        for slot in sorted({op.slot for op in self._sent() if isinstance(op, Save)}):
+            yield f"uint8_t * saved{slot} = NULL;"
+            yield f"size_t saved{slot}_size;"
+        yield ""
+        yield from calls
+
+    def _sent(self) -> list[Op]:
+        return [step.op for step in self.outcome.steps if step.status is not Status.NOT_SENT]
+
+    def _calls(self) -> Iterator[str]:
+        failure = self.outcome.failure
+        before = after = History.empty(self.case.build_model(), self.case.context)
+        witness, last = Witness(before, exact=not self.case.self_replay), None
+        for step in self.outcome.steps:
+            if step.status is Status.NOT_SENT:
+                continue
+            before, verdict = after, judge(after, step.op)
+            accepted = step.status is Status.ACCEPTED or (step.status is Status.FAILED and _was_right(failure))
+            accepted &= verdict.duty is not Duty.MUST_REFUSE
+            yield from statements(before, step.op, accepted)
+            after, last = verdict.after if accepted else before, step.op if accepted else None
+            if isinstance(last, Decode):
+                witness.decoded(before, last, after)
+        if failure is None or failure.kind is Kind.WRONG_BOUNDS:
+            yield from self._bounds(after)
+        if isinstance(last, Decode) and (failure is None or failure.kind is Kind.WRONG_LOGITS):
+            yield from self._logits(before, last, after, witness)
+
+    def _bounds(self, history: History) -> Iterator[str]:
+        yield ""
+        for seq in sorted({seq for op in self._sent() for seq in seqs_named(op)} & set(range(len(history.seqs)))):
+            (first, last), lowest = pos_min_range(history, seq), f"llama_memory_seq_pos_min(mem, {seq})"
+            yield f"CHECK(llama_memory_seq_pos_max(mem, {seq}) == {history.seqs[seq].next_pos - 1});"
+            between = f"{lowest} == {first}" if first == last else f"{lowest} >= {first} && {lowest} <= {last}"
+            yield f"CHECK({between});"
+
+    def _logits(self, before: History, op: Decode, after: History, witness: Witness) -> Iterator[str]:
+        if (found := self._row(before, op, after)) is None:
+            return
+        row, seq, entry = found
+        allowed = f"{tolerance(after, after.seqs[seq], self.arithmetic):.2g}"
+        route = witness.route(entry.record)
+        n_tokens = sum(len(each.feeds[0].tokens) for each in route.ops if isinstance(each, Decode))
+        n_ctx = max(n_tokens, self.case.context.n_ctx)
+        plain = ContextOptions(n_ctx=n_ctx, n_ubatch=min(n_ctx, 512), n_seq_max=1, swa_full=True)
+        repeats = _repeats(self._sent(), route.ops) and self.case.context == ContextOptions()
+        yield f"const float * logits = llama_get_logits_ith(ctx, {row}); // sequence {seq}, position {entry.pos}"
+        if not repeats or not witness.logits:
+            how = "decodes, removals and shifts" if route.earlier else "one batch"
+            yield f"\n// The same history by a simpler route: {how} of one sequence, in a fresh context."
+            fields, simpler = (self.interface.context_fields(options) for options in (self.case.context, plain))
+            yield from _assignments({name: value for name, value in simpler.items() if value != fields[name]})
+            yield "struct llama_context * fresh = llama_init_from_model(model, params);"
+            for each in route.ops:
+                yield from statements(History.empty(before.model, plain), each, True, "fresh")
+            wanted = f"llama_get_logits_ith(fresh, -1), {before.model.n_vocab}"
+            yield f'CHECK(distance("the fresh context", logits, {wanted}) <= {allowed});'
+        if witness.logits and (repeats or route.earlier):  # a route that has edits could share the fault
+            yield f"\n// The first {_N_EXPECTED} logits, as kvcheck's float64 reference implementation computes them."
+            values = witness.logits[entry.record][:_N_EXPECTED]
+            line = f"const float expected[] = {{{', '.join(f'{value:.8g}' for value in values)}}};"
+            yield from textwrap.wrap(line, 112, subsequent_indent="    ")
+            yield f'CHECK(distance("the reference", logits, expected, {len(values)}) <= {allowed});'
+
+    def _row(self, before: History, op: Decode, after: History) -> tuple[int, int, Entry] | None:
+        """The row that was wrong, or else the last; with its sequence and token."""
+        positions, failure = batch_of(before, op).positions or (), self.outcome.failure
+        places = [(row, op.feeds[i].seqs) for row, (i, j) in enumerate(batch_order(op)) if wants_logits(op, i, j)]
+        rows = [(row, seq, positions[row]) for row, seqs in places for seq in seqs]
+        named = [each for each in rows if failure and f"sequence {each[1]} at position {each[2]} " in failure.message]
+        if not rows:
+            return None
+        row, seq, pos = (named or rows)[-1]
+        return row, seq, next(entry for entry in reversed(after.seqs[seq].entries) if entry.pos == pos)
+
+
+def command(build: Build, case: Case) -> str:
+    """Compiles and runs the program, in its folder."""
+    include, lib = build.header.parent, build.library.parent
+    folders = [folder for folder in (include, include.parent / "ggml" / "include") if folder.is_dir()]
+    flags = [*(f"-I{folder}" for folder in folders), f"-L{lib}", f"-Wl,-rpath,{lib}"]
+    run = ["./repro", *([str(Path(case.model["path"]).resolve())] if "path" in case.model else [])]
+    return f"cc repro.c {shlex.join(flags)} -lllama -lggml -lm -o repro && {shlex.join(run)}"
+
+
+def _was_right(failure: Failure | None) -> bool:
+    """Whether the step that failed should be taken as accepted. One refusal is allowed, but left wrong bounds."""
+    return failure is None or "after the refusal" not in failure.message
+
+
+def _repeats(sent: list[Op], route: tuple[Op, ...]) -> bool:
+    """Whether the route is, call for call, of the kinds that the case made on one sequence."""
+    alone = len({seq for op in sent for seq in seqs_named(op)}) == 1
+    return alone and [op.name for op in sent] == [op.name for op in route]
+
+
+def _assignments(fields: Mapping[str, int]) -> Iterator[str]:
+    return (f"params.{name} = {_SPELLINGS.get(name, {}).get(value, value)};" for name, value in fields.items())
+
+
+def _comment(text: str) -> list[str]:
+    """A backslash or a trigraph at the end of a line would carry the comment into the code."""
+    return textwrap.wrap(re.sub(r"[^ -~]|[\\?]", " ", text), 117, initial_indent="// ", subsequent_indent="// ")
