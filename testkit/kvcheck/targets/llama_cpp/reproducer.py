@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import Decode, Op, Save, batch_order, seqs_named, wants_logits
-from kvcheck.fuzz.outcome import Failure, Kind, Outcome, Status
+from kvcheck.cases.outcome import Failure, Kind, Outcome, Status
 from kvcheck.oracle.contract import Duty, judge, pos_min_range
 from kvcheck.oracle.history import Entry, History
 from kvcheck.oracle.tolerance import Arithmetic, tolerance
@@ -166,7 +166,7 @@ class Program:
         positions, failure = batch_of(before, op).positions or (), self.outcome.failure
         places = [(row, op.feeds[i].seqs) for row, (i, j) in enumerate(batch_order(op)) if wants_logits(op, i, j)]
         rows = [(row, seq, positions[row]) for row, seqs in places for seq in seqs]
-        named = [each for each in rows if failure and f"sequence {each[1]} at position {each[2]} " in failure.message]
+        named = [each for each in rows if failure and each[1:] == (failure.seq, failure.pos)]
         if not rows:
             return None
         row, seq, pos = (named or rows)[-1]

@@ -1,7 +1,7 @@
 """Where llama.cpp's own rules differ from the contract. docs/target-llama-cpp.md gives the source of each."""
 
 from kvcheck.cases.ops import Decode, Load, Op, SeqAdd, SeqCp, SeqDiv, SeqRm, seqs_named
-from kvcheck.oracle.contract import BACK_IN_VIEW, Duty, Verdict, comes_back_into_view, edited, room
+from kvcheck.oracle.contract import Duty, Verdict, room
 from kvcheck.oracle.history import History, within
 from kvcheck.targets.protocol import Rule
 
@@ -32,10 +32,6 @@ def _couples_strangers(history: History, op: Op, verdict: Verdict) -> bool:
     return any(len({s.entries for s in group}) > 1 and len({s.next_pos for s in group}) == 1 for group in groups)
 
 
-def _back_in_view(history: History, op: Op, verdict: Verdict) -> bool:
-    return any(comes_back_into_view(history, old, new) for old, new in edited(history, op, verdict.after))
-
-
 def _copies_range_across(history: History, op: Op, verdict: Verdict) -> bool:
     across = bool(history.model.memory_spec.attention) and not _one_stream(history)
     return isinstance(op, SeqCp) and op.src != op.dst and across and bool(op.p0 or op.p1 is not None)
@@ -49,7 +45,6 @@ PRECONDITIONS = (
     Rule("calls that cannot refuse must be given valid arguments", _invalid_call),
     Rule("a batch must not be longer than n_batch", _batch_too_long),
     Rule("sequences that get one token together must hold the same tokens", _couples_strangers),
-    Rule(f"the caller must consult seq_pos_min before an edit by which {BACK_IN_VIEW}", _back_in_view),
     Rule("between per-sequence caches, only a whole sequence can be copied", _copies_range_across),
     Rule("a copy only adds tokens, so one onto its own source cannot drop any", _trims_by_copy),
 )

@@ -2,17 +2,14 @@
 
 import functools
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kvcheck.cases.case import Case, ContextOptions
-from kvcheck.cases.ops import Op
+from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import Unsupported, UsageError
-from kvcheck.fuzz.runner import Runner
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.tolerance import Arithmetic
-from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.llama_cpp.binding import Library, read_header
 from kvcheck.targets.llama_cpp.interface import Interface
 from kvcheck.targets.llama_cpp.locate import find_build
@@ -29,6 +26,7 @@ _MOST_MODELS = 32
 class LlamaCppTarget:
     name = "llama.cpp"
     isolated = True
+    model_format = "gguf"
 
     def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
         if backend not in ("cpu", "cuda"):
@@ -69,6 +67,7 @@ class LlamaCppTarget:
             preconditions=PRECONDITIONS,
             quirks=QUIRKS,
             refusals=REFUSALS,
+            asks_pos_min=True,
             arithmetic=arithmetic,
         )
 
@@ -76,12 +75,7 @@ class LlamaCppTarget:
         fields = self._interface.context_fields(options)
         return LlamaCppSession(self._library, self._loaded(model, self._offloaded(options)), model.n_vocab, fields)
 
-    def reproducer(self, case: Case, ops: Sequence[Op], folder: Path) -> str:
-        # `ops` do not say which calls were refused, or which check failed.
-        with Runner(TargetChoice(self.name, self.backend, str(self.build.library))) as runner:
-            outcome = runner.run(case)
-        if outcome.unsupported:
-            raise Unsupported(outcome.unsupported)
+    def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         arithmetic = self.capabilities(case.build_model(), case.context).arithmetic
         Program(case, outcome, self.version, self._interface, arithmetic, self._offloaded(case.context)).save(folder)
         return command(self.build, case)
