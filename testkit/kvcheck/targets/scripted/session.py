@@ -41,8 +41,10 @@ class Cache:
     rows: list[Row]
     batched: bool = False
     """Where the library has other classes for a batch, whether it is of those."""
+    width: int = 0
+    """The columns that it was fed and still has, padding included."""
     n_recent: int = 0
-    """The tokens fed since it was last rewound."""
+    """Those of them fed since it was last rewound."""
 
     @property
     def seqs(self) -> list[int]:
@@ -223,7 +225,8 @@ class ScriptedSession(abc.ABC):
             raise Refused("this cache cannot go back that far")
         for cache, n in plan:
             self._rewind(cache, n)
-            cache.rows, cache.n_recent = [replace(row, tokens=row.tokens[:-n]) for row in cache.rows], 0
+            cache.rows = [replace(row, tokens=row.tokens[:-n]) for row in cache.rows]
+            cache.width, cache.n_recent = cache.width - n, 0
 
     def _took(self, cache: Cache, fed: Sequence[Sequence[int]], spans: Sequence[range]) -> None:
         """Note a pass that left `logits`. Each row was fed these tokens, of which those in its span are not padding."""
@@ -239,6 +242,7 @@ class ScriptedSession(abc.ABC):
                 part = "" if len(span) == shape[1] else f", {span.start}:{span.stop}"
                 self.program.expect(f"check(logits[{i}{part}], {list(rows[-1].tokens)})")
         cache.rows = rows
+        cache.width += shape[1]
         cache.n_recent += shape[1]
 
     def _cache_of(self, seq: int) -> Cache | None:

@@ -24,7 +24,8 @@ class TransformersSession(ScriptedSession):
     def _feed(self, feeds: dict[int, list[int]]) -> None:
         if self._options.cache == "static":
             for seq, tokens in feeds.items():
-                if _width(self._cache_of(seq)) + len(tokens) > self._options.n_ctx:
+                cache = self._cache_of(seq)
+                if (cache.width if cache else 0) + len(tokens) > self._options.n_ctx:
                     raise Refused("the static cache is full")
         while feeds:
             first = next(iter(feeds))
@@ -36,15 +37,14 @@ class TransformersSession(ScriptedSession):
                 # Padding in the middle would count towards a window and decay a state, so rows part instead.
                 cache = self._apart(cache, [seq for seq in cache.seqs if seq in feeds])
                 n = min(len(feeds[seq]) for seq in cache.seqs)
-            start = _width(cache) if cache.rows[0].tokens else 0
             columns = []
             for row in cache.rows:
-                padding = 0 if start else row.padding
+                padding = 0 if cache.width else row.padding
                 columns.append([0] * n if row.seq is None else [0] * padding + feeds[row.seq][: n - padding])
                 if row.seq is not None:
                     feeds[row.seq] = feeds[row.seq][n - padding :]
             for i in range(0, n, self._options.n_ubatch):
-                self._pass(cache, [row[i : i + self._options.n_ubatch] for row in columns], start + i)
+                self._pass(cache, [row[i : i + self._options.n_ubatch] for row in columns])
             feeds = {seq: tokens for seq, tokens in feeds.items() if tokens}
 
     def _first_rows(self, first: int, feeds: dict[int, list[int]]) -> list[Row]:
@@ -72,8 +72,8 @@ class TransformersSession(ScriptedSession):
             run(f"{cache.name}.activate_past_recording(recurrent_states_to_keep={options.n_rollback})")
         return cache
 
-    def _pass(self, cache: Cache, fed: list[list[int]], start: int) -> None:
-        loaded, n = self._loaded, len(fed[0])
+    def _pass(self, cache: Cache, fed: list[list[int]]) -> None:
+        loaded, start, n = self._loaded, cache.width, len(fed[0])
         paddings = [row.padding for row in cache.rows]
         arguments = f"torch.tensor({fed}), {loaded.keyword}={cache.name}, use_cache=True"
         if any(paddings):
@@ -127,7 +127,7 @@ class TransformersSession(ScriptedSession):
 
         def keeps_all(layer: Any) -> bool:
             if type(layer) is DynamicSlidingWindowLayer:
-                return bool(_width(cache) < layer.sliding_window)
+                return bool(cache.width < layer.sliding_window)
             if hasattr(layer, "is_croppable"):
                 return not hasattr(layer, "activate_past_recording")
             return type(layer) in (DynamicLayer, StaticLayer) and hasattr(layer, "crop")
@@ -150,8 +150,3 @@ class TransformersSession(ScriptedSession):
     def _layers(self, cache: Cache) -> list[Any]:
         library_cache = self.program[cache.name]
         return list(getattr(getattr(library_cache, "self_attention_cache", library_cache), "layers", ()))
-
-
-def _width(cache: Cache | None) -> int:
-    """The columns in use, padding included."""
-    return cache.rows[0].padding + len(cache.rows[0].tokens) if cache else 0
