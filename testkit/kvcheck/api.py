@@ -9,7 +9,7 @@ from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.known import load_known
 from kvcheck.fuzz.runner import TIMEOUT, Runner
-from kvcheck.fuzz.search import Result, Search, SearchOptions
+from kvcheck.fuzz.search import Result, Search, SearchOptions, take_turns
 from kvcheck.fuzz.strategies import USUAL_LENGTH
 from kvcheck.report.text import describe_failure
 from kvcheck.targets.choice import TargetChoice
@@ -64,7 +64,8 @@ def find_faults(
     )
     entries = [] if known is None else load_known(known)
     with Runner(_chosen(target, backend, lib), jobs=jobs, timeout=timeout) as runner:
-        return Search(runner, arch, options, entries).run()
+        *_, result = take_turns([Search(runner, arch, options, entries)], time)
+    return result
 
 
 def check(target: Target | str, arch: str, **options: Any) -> Result:

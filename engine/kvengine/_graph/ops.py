@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
+
 from kvengine._backends.base import Array, Shape
 from kvengine._errors import ModelError
 
@@ -59,8 +61,12 @@ def _linear_shape(x: Shape, weight: Shape) -> Shape:
 
 
 def _rms_norm(xp: Any, out: Array, x: Array, weight: Array | None = None, *, eps: float) -> None:
-    xp.multiply(x, x, out=out)
-    xp.divide(x, xp.sqrt(out.sum(axis=-1, keepdims=True) / x.shape[-1] + eps), out=out)
+    if xp is np and x.size == x.shape[-1]:  # one row on the host, where scalars are much quicker than arrays
+        row = x.ravel()
+        xp.multiply(x, (float(row.dot(row)) / row.size + eps) ** -0.5, out=out)
+    else:
+        xp.multiply(x, x, out=out)
+        xp.divide(x, xp.sqrt(out.sum(axis=-1, keepdims=True) / x.shape[-1] + eps), out=out)
     if weight is not None:
         out *= weight
 

@@ -26,28 +26,30 @@ def _attend(
     has_sinks: bool,
 ) -> None:
     n_tokens, n_head, width = q.shape
-    grouped = (n_tokens, spec.n_head_kv, n_head // spec.n_head_kv)
-    k = format.decode(xp, k_cache.take(cells, axis=0)).transpose(1, 2, 0)[:, None]
-    v = format.decode(xp, v_cache.take(cells, axis=0)).transpose(1, 0, 2)[:, None]
-    scores = xp.matmul(q.reshape(*grouped, width).transpose(1, 2, 0, 3), k)  # (kv heads, group, tokens, cells)
+    n_kv, group = spec.n_head_kv, n_head // spec.n_head_kv
+    k = format.decode(xp, k_cache.take(cells, axis=0)).transpose(1, 2, 0)
+    v = format.decode(xp, v_cache.take(cells, axis=0)).transpose(1, 0, 2)
+    q = q.reshape(n_tokens, n_kv, group, width).transpose(1, 2, 0, 3).reshape(n_kv, -1, width)
+    scores = xp.matmul(q, k).reshape(n_kv, group, n_tokens, -1)  # the cells are last
     scores *= spec.scale
     if spec.softcap is not None:
-        scores = xp.tanh(scores / spec.softcap) * spec.softcap
+        xp.multiply(xp.tanh(scores / spec.softcap), spec.softcap, out=scores)
     if spec.slopes is not None:
         slopes, distances = extras[:2]
-        scores -= slopes.reshape(*grouped[1:], 1, 1) * distances
+        scores -= slopes.reshape(n_kv, group, 1, 1) * distances
     if mask.size:
         scores += mask
     top = scores.max(axis=-1, keepdims=True)
     if has_sinks:
-        sinks = extras[-1].reshape(*grouped[1:], 1, 1)
+        sinks = extras[-1].reshape(n_kv, group, 1, 1)
         top = xp.maximum(top, sinks)
     scores -= top
     xp.exp(scores, out=scores)
     total = scores.sum(axis=-1, keepdims=True)
     if has_sinks:
         total += xp.exp(sinks - top)
-    xp.divide(xp.matmul(scores, v), total, out=out.reshape(*grouped, -1).transpose(1, 2, 0, 3))
+    mixed = xp.matmul(scores.reshape(n_kv, group * n_tokens, -1), v).reshape(n_kv, group, n_tokens, -1)
+    xp.divide(mixed, total, out=out.reshape(n_tokens, n_kv, group, -1).transpose(1, 2, 0, 3))
 
 
 STORE = Op("store", _store)

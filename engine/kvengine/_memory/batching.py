@@ -48,7 +48,7 @@ def _next_position(
         for i, seq in enumerate(seqs):
             if seq in run.seqs:
                 histories[i] = histories[i].extended(run.start, [tokens[row] for row in run.rows])
-    if any(history.digest != histories[0].digest for history in histories):
+    if len({history.digest for history in histories}) > 1:
         raise InvalidArgument(f"one token cannot go to sequences {list(seqs)}: their histories differ")
     return histories[0].positions[-1] + 1 if histories[0].positions else None
 
@@ -56,6 +56,9 @@ def _next_position(
 def micro_batches(runs: Sequence[Run], n_ubatch: int, *, equal: bool) -> Iterator[list[Run]]:
     """Each has at most `n_ubatch` tokens and names a sequence once. A sequence's tokens stay in order."""
     waiting = list(runs)
+    if len(runs) == 1 and len(runs[0].rows) <= n_ubatch:  # by far the commonest batch
+        yield waiting
+        return
     while waiting:
         ready = _ready(waiting)[:n_ubatch]
         if equal:

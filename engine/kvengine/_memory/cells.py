@@ -1,6 +1,5 @@
 """Which cell each token occupies. A cell is a row of a KV cache, or a slot of recurrent state."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -27,7 +26,8 @@ class Cells:
         self.n_users = np.zeros(self.size + 1, np.int16)  # the extra entry absorbs what GONE indexes
 
     def draft(self) -> "Cells":
-        draft = copy.copy(self)
+        draft = Cells.__new__(Cells)
+        vars(draft).update(vars(self))
         draft.of = self.of.copy()
         draft.n_users = self.n_users.copy()
         return draft
@@ -40,8 +40,8 @@ class Cells:
 
     def free(self, stream: int) -> HostArray:
         start = stream * self.stream_size
-        found: HostArray = (self.n_users[start : start + self.stream_size] == 0).nonzero()[0] + start
-        return found
+        found: HostArray = np.logical_not(self.n_users[start : start + self.stream_size]).nonzero()[0]
+        return found + start if start else found
 
     def assign(self, seq: int, cells: HostArray) -> None:
         self.n_users[self.of[seq]] -= 1

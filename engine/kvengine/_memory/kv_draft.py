@@ -52,8 +52,12 @@ class KVDraft:
             for seq in run.seqs:
                 self._cells.extend(seq, new[-1])
         name = self._cache.name
-        inputs = {f"{name}.new": np.concatenate(new), **self._visibility(runs), **self._cache.slopes}
-        positions = np.array([p for run in runs for p in range(run.start, run.start + len(run.rows))], np.float64)
+        inputs = {
+            f"{name}.new": np.concatenate(new) if len(new) > 1 else new[0],
+            **self._visibility(runs),
+            **self._cache.slopes,
+        }
+        positions = [position for run in runs for position in range(run.start, run.start + len(run.rows))]
         for rotation, table in self._cache.tables.items():
             inputs[table] = rotation.table(positions)
             inputs[f"{table}.partner"] = rotation.partner
@@ -106,7 +110,7 @@ class KVDraft:
 
     def _catch_up(self) -> None:
         """Queue the rotation of every moved key."""
-        if self._pending.any():
+        if np.count_nonzero(self._pending):
             moved = ((self._pending != 0) & (self._cells.n_users[:-1] > 0)).nonzero()[0]
             if len(moved):
                 self._jobs.append(partial(self._cache.rotate_keys, moved, self._pending[moved]))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,10 @@ class Rotation:
         self._rates = np.zeros(width)
         self._rates[first], self._rates[second] = np.negative(rope.frequencies), rope.frequencies
 
-    def table(self, positions: HostArray) -> HostArray:
+    def table(self, positions: Sequence[int] | HostArray) -> HostArray:
         """Cosines and sines, as (2, tokens, 1, width). The angles need float64: positions can be large."""
-        table: HostArray = np.cos(positions.reshape(-1, 1, 1) * self._rates + _PHASES).astype(np.float32)
+        column = float(positions[0]) if len(positions) == 1 else np.array(positions, np.float64).reshape(-1, 1, 1)
+        table: HostArray = np.cos(column * self._rates + _PHASES).astype(np.float32)
         return table
 
 

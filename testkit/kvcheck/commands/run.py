@@ -13,13 +13,15 @@ from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.known import append_known, load_known
 from kvcheck.fuzz.runner import Runner
-from kvcheck.fuzz.search import Search, SearchOptions, grouped
+from kvcheck.fuzz.search import Search, SearchOptions, grouped, take_turns
 from kvcheck.models.catalogue import canonical_name, open_model
 from kvcheck.report.run import compile_report
 from kvcheck.report.terminal import print_report, progress
 from kvcheck.targets.choice import TargetChoice
 
 ONE_OF_EACH_KIND = ("llama", "gemma3", "mamba2", "granitehybrid")
+_AT_ONCE = 4
+"""How many architectures take turns. More would push each other's models out of the caches."""
 
 
 def main(
@@ -57,7 +59,7 @@ def main(
     options = SearchOptions(
         seed=seed,
         examples=examples,
-        seconds=time and time / len(names),
+        seconds=time,
         shard=_parse_shard(shard),
         length=length,
         strict=strict,
@@ -72,9 +74,11 @@ def main(
         set_hypothesis_home_dir(scratch)  # or it leaves a .hypothesis folder wherever the command is run
         searches = [Search(runner, name, options, entries) for name in names]
         try:
-            for search in searches:
-                with progress(console, search.result.arch, options.n_cases) as update:
-                    search.run(update)
+            for first in range(0, len(searches), _AT_ONCE):
+                group = searches[first : first + _AT_ONCE]
+                with progress(console, [search.result for search in group], options.n_cases) as update:
+                    for result in take_turns(group, time and time * len(group) / len(searches)):
+                        update(result)
         except KeyboardInterrupt:
             interrupted = True
 

@@ -1,18 +1,19 @@
 """Many small choices from one draw of Hypothesis, which is far cheaper than a draw for each."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
-N_BYTES = 32
+N_BYTES = 4
 
 
 class Dice:
     """Zero bytes make the first choice every time, so Hypothesis shrinks towards the simplest."""
 
     def __init__(self, entropy: bytes) -> None:
-        self._left = int.from_bytes(entropy)
+        self._left = int.from_bytes(hashlib.blake2b(entropy).digest()) if any(entropy) else 0
 
     def below(self, n: int) -> int:
         self._left, value = divmod(self._left, n)

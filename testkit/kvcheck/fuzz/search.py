@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,8 +90,10 @@ class Search:
     def __init__(self, runner: Runner, arch: str, options: SearchOptions, known: Sequence[Known] = ()) -> None:
         """Raises at once if the architecture or a fixed value is not valid."""
         hparams, context = split_settings(options.fixed)
-        model = build_model(arch, hparams)
-        quirks = runner.target.capabilities(model, ContextOptions(**context)).quirks
+        capabilities = runner.target.capabilities(build_model(arch, hparams), ContextOptions(**context))
+        hparams = hparams if "path" in hparams else {**capabilities.hparams, **hparams}
+        options = dataclasses.replace(options, fixed={**hparams, **context})
+        model, quirks = build_model(arch, hparams), capabilities.quirks
         oracle = "exact" if isinstance(model, Model) and not options.self_replay else "self-replay"
         reached = dict.fromkeys(possible_states(model.memory_spec), 0)
         self.result = Result(model.arch, model.memory_spec.kind, oracle, reached, tuple(rule.text for rule in quirks))
@@ -99,19 +101,18 @@ class Search:
         self._options = options
         self._known = [entry for entry in known if entry.is_for(runner.target, model.arch)]
 
-    def run(self, on_progress: Callable[[Result], None] = lambda result: None) -> Result:
-        result, options, start = self.result, self._options, time.monotonic()
+    def steps(self) -> Iterator[None]:
+        """Runs one case at each step."""
+        result = self.result
         self._confirm_known()
         for case, first in self._runner.run_all(self._cases()):
             steered, outcome, is_new = self._settle(case, first)
             if is_new:
                 self._record(steered, outcome, result.tally.n_ops + outcome.tally.n_ops)
             self._count(outcome)
-            result.seconds = time.monotonic() - start
-            on_progress(result)
-            if result.seconds > (options.seconds or float("inf")) or len(result.findings) >= options.max_findings:
-                break
-        return result
+            yield
+            if len(result.findings) >= self._options.max_findings:
+                return
 
     def replay(self, case: Case) -> Outcome:
         """Run one case. A failure that is not known becomes a finding as it is, without shrinking."""
@@ -192,6 +193,19 @@ class Search:
             result.reached[state] += 1
         if outcome.unsupported:
             result.unsupported[outcome.unsupported] += 1
+
+
+def take_turns(searches: Sequence[Search], seconds: float | None) -> Iterator[Result]:
+    """Run the searches a case at a time, yielding after each, so that the first finding comes early."""
+    deadline = time.monotonic() + (seconds or float("inf"))
+    waiting = deque((search.result, search.steps()) for search in searches)
+    while waiting:
+        (result, steps), start = waiting.popleft(), time.monotonic()
+        running = next(steps, False) is None
+        result.seconds += time.monotonic() - start
+        if running and time.monotonic() < deadline:
+            waiting.append((result, steps))
+        yield result
 
 
 def _with_kinds_of(finding: Finding, other: Finding) -> Finding:

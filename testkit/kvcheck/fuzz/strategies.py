@@ -23,7 +23,7 @@ from kvengine.ext import unknown
 
 USUAL_LENGTH = 16
 """The most moves in a case. A move is one operation, or a few that belong together."""
-LONGEST = 200
+LONGEST = 1000
 _DRAWN_AT_ONCE = 50
 
 

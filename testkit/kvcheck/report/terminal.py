@@ -1,6 +1,7 @@
 """The progress display and the tables of a run."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box
@@ -14,21 +15,31 @@ from kvcheck.fuzz.search import Result
 from kvcheck.report.run import Report
 from kvcheck.report.text import describe_entry, describe_known, describe_notes, worst_error
 
+_LOG_EVERY = 5.0
 _COLOURS = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 
 @contextmanager
-def progress(console: Console, arch: str, n_cases: int | None) -> Iterator[Callable[[Result], None]]:
-    """A bar on a terminal, and a line at the end of each architecture in a log."""
-    columns = (TextColumn("{task.description:<16}", markup=False), BarColumn(20), TextColumn("{task.fields[counts]}"))
-    with Progress(*columns, TimeElapsedColumn(), console=console) as bar:
-        task = bar.add_task(arch, total=n_cases, counts="")
+def progress(console: Console, results: Sequence[Result], n_cases: int | None) -> Iterator[Callable[[Result], None]]:
+    """Bars on a terminal. In a log, a line every few seconds."""
+    columns = (TextColumn("{task.description:<14}", markup=False), BarColumn(16), TextColumn("{task.fields[counts]}"))
+    with Progress(*columns, TimeElapsedColumn(), console=console) as bars:
+        tasks = {result.arch: bars.add_task(result.arch, total=n_cases, counts="") for result in results}
+        next_line = time.monotonic() + _LOG_EVERY
 
         def update(result: Result) -> None:
-            counts = f"{result.n_cases} cases, {result.tally.n_ops:,} operations, {len(result.findings)} found"
-            bar.update(task, completed=result.n_cases, counts=counts)
+            nonlocal next_line
+            bars.update(tasks[result.arch], completed=result.n_cases, counts=_counts([result]))
+            if not console.is_terminal and time.monotonic() > next_line:
+                console.out(f"{', '.join(tasks)}: {_counts(results)}")
+                next_line = time.monotonic() + _LOG_EVERY
 
         yield update
+
+
+def _counts(results: Sequence[Result]) -> str:
+    n_cases, n_ops = sum(r.n_cases for r in results), sum(r.tally.n_ops for r in results)
+    return f"{n_cases} cases, {n_ops:,} operations, {sum(len(r.findings) for r in results)} found"
 
 
 def print_report(console: Console, report: Report) -> None:

@@ -34,6 +34,8 @@ class Capabilities:
     """The operations that the session has, by their names in a case file."""
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The values to draw for each context option. Repeat a value to make it likelier. Others keep their defaults."""
+    hparams: Mapping[str, Any] = field(default_factory=dict)
+    """Hyperparameters that the engine hard-codes. Tiny models are built with these values."""
     preconditions: Sequence[Rule] = ()
     """What the engine's docs forbid. Such an operation is never sent."""
     quirks: Sequence[Rule] = ()

@@ -1,0 +1,92 @@
+"""A one-token decode of tiny llama, beside transformers and llama.cpp on the same weights."""
+
+import time
+
+import pytest
+
+import kvcheck
+from kvengine import Batch, Context
+
+PROMPT, N_STEPS = list(range(1, 17)), 32
+
+
+def engine_steps(model, backend):
+    context = Context(model, n_seq_max=1, backend=backend)
+
+    def prepare():
+        context.memory.clear()
+        context.decode(Batch.of({0: PROMPT}))
+
+    return prepare, lambda i: context.decode(Batch([5], [0]))
+
+
+def transformers_steps(folder, backend):
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(backend)
+    token, held = torch.tensor([[5]], device=backend), {}
+
+    @torch.inference_mode()
+    def prepare():
+        held["cache"] = model(torch.tensor([PROMPT], device=backend)).past_key_values
+
+    @torch.inference_mode()
+    def step(i):
+        return model(token, past_key_values=held["cache"]).logits.cpu()
+
+    return prepare, step
+
+
+def llama_cpp_steps(model):
+    session = kvcheck.load_target("llama.cpp").open(model, kvcheck.ContextOptions(n_seq_max=1))
+    n = len(PROMPT)
+
+    def prepare():
+        session.clear()
+        session.decode(Batch(PROMPT, [(0,)] * n, range(n), [True] * n))
+
+    return prepare, lambda i: session.decode(Batch([5], [(0,)], [n + i], [True]))
+
+
+def seconds_a_token(prepare, step, clock):
+    prepare()
+    start = clock()
+    for i in range(N_STEPS):
+        step(i)
+    return (clock() - start) / N_STEPS
+
+
+@pytest.mark.needs("transformers", "llama.cpp")
+def test_decode_on_the_cpu_is_three_times_as_fast_as_transformers(benchmark, tiny_model, tiny_model_path):
+    engines = {
+        "kvengine": engine_steps(tiny_model("llama"), "cpu"),
+        "transformers": transformers_steps(tiny_model_path("llama", format="hf"), "cpu"),
+        "llama.cpp": llama_cpp_steps(tiny_model("llama")),
+    }
+    best = dict.fromkeys(engines, float("inf"))
+
+    def one_round():  # by turns, so that a busy machine slows all three alike
+        for name, steps in engines.items():
+            best[name] = min(best[name], seconds_a_token(*steps, time.thread_time))
+
+    benchmark.pedantic(one_round, rounds=30)
+    benchmark.extra_info.update({f"{name}, us": round(seconds * 1e6) for name, seconds in best.items()})
+    print(benchmark.extra_info)
+    assert best["transformers"] / best["kvengine"] >= 3
+
+
+@pytest.mark.needs("cuda")
+def test_decode_on_cuda_beside_the_cpu(benchmark, tiny_model):
+    engines = {backend: engine_steps(tiny_model("llama"), backend) for backend in ("cpu", "cuda")}
+    best = dict.fromkeys(engines, float("inf"))
+
+    def one_round():
+        for name, steps in engines.items():
+            best[name] = min(best[name], seconds_a_token(*steps, time.perf_counter))
+
+    benchmark.pedantic(one_round, rounds=30)
+    benchmark.extra_info.update({f"{name}, us": round(seconds * 1e6) for name, seconds in best.items()})
+    print(benchmark.extra_info)
+    assert engines["cuda"][1](0) == pytest.approx(engines["cpu"][1](0), abs=1e-4)
