@@ -94,8 +94,8 @@ class Program:
             exec(code, self._variables)
         except Exception as error:
             below = error.__traceback__ and error.__traceback__.tb_next
-            misspelt = isinstance(error, NameError | AttributeError) and not (below and below.tb_next)
-            self.raised = None if misspelt else error
+            own_mistake = isinstance(error, NameError | AttributeError | TypeError) and not (below and below.tb_next)
+            self.raised = None if own_mistake else error
             raise
 
 

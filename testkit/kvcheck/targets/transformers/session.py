@@ -1,5 +1,6 @@
 """Case operations as calls of a transformers model and its caches."""
 
+import inspect
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -68,8 +69,11 @@ class TransformersSession(ScriptedSession):
             run(f"{cache.name} = DynamicCache()")
         else:
             run(f"{cache.name} = DynamicCache(config=model.config)")
-        if not used and options.n_rollback and hasattr(self.program[cache.name], "activate_past_recording"):
-            run(f"{cache.name}.activate_past_recording(recurrent_states_to_keep={options.n_rollback})")
+        record = getattr(self.program[cache.name], "activate_past_recording", None)
+        if record and options.n_rollback and not used:
+            # Releases that cannot record a recurrent state take no argument.
+            depth = f"recurrent_states_to_keep={options.n_rollback}" if inspect.signature(record).parameters else ""
+            run(f"{cache.name}.activate_past_recording({depth})")
         return cache
 
     def _pass(self, cache: Cache, fed: list[list[int]]) -> None:

@@ -1,0 +1,236 @@
+"""The two targets that drive a Python library by writing a program."""
+
+import importlib.util
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kvcheck
+from kvcheck import Kind, Status
+from kvcheck.fuzz.known import load_known
+
+ROOT = Path(__file__).parents[3]
+TRANSFORMERS = pytest.param("transformers", marks=pytest.mark.needs("transformers"))
+MLX = pytest.param("mlx-lm", marks=pytest.mark.needs("mlx-lm"))
+both = pytest.mark.parametrize("name", [TRANSFORMERS, MLX])
+
+
+def on(name, *values, label):
+    return pytest.param(name, *values, marks=pytest.mark.needs(name), id=f"{name}-{label}")
+
+
+def decode(**tokens):
+    return {"op": "decode", "tokens": {seq[1:]: list(run) for seq, run in tokens.items()}}
+
+
+def case_of(arch, ops, **context):
+    return kvcheck.parse_case(json.dumps({"arch": arch, "context": context, "ops": ops}))
+
+
+def write_reproducer(name, case, folder):
+    target = kvcheck.load_target(name)
+    outcome = kvcheck.replay(case, target)
+    assert outcome.unsupported is None
+    assert target.reproducer(case, outcome, folder) == "python reproduce.py"
+    return outcome, folder / "reproduce.py"
+
+
+EVERYTHING = [
+    decode(s0=[5, 6, 7, 8, 9], s1=[10, 11]),
+    decode(s0=[12], s1=[13]),
+    {"op": "seq_cp", "src": 0, "dst": 1},
+    decode(s1=[14, 15], s0=[16]),
+    decode(s2=[17, 18, 19]),
+    {"op": "seq_cp", "src": 2, "dst": 3},
+    decode(s2=[20], s3=[21], s0=[22]),
+    {"op": "save", "seq": 2},
+    {"op": "seq_rm", "seq": 2, "p0": 2},
+    {"op": "seq_cp", "src": 1, "dst": 3, "p1": 3},
+    decode(s2=[23], s3=[24]),
+    {"op": "load", "seq": 1},
+    {"op": "seq_keep", "seq": 1},
+    decode(s1=[25]),
+    {"op": "clear"},
+    decode(s0=[26, 27]),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "calls"),
+    [
+        on("transformers", {}, "DynamicCache attention_mask reorder_cache crop deepcopy reset", label="dynamic"),
+        on("transformers", {"cache": "select"}, "batch_select_indices batch_repeat_interleave", label="select"),
+        on("transformers", {"cache": "static", "flash_attn": True}, "StaticCache crop reset", label="static"),
+        on("transformers", {"n_ubatch": 2, "n_rollback": 2}, "activate_past_recording", label="chunked"),
+        on("mlx-lm", {}, "merge prepare finalize extract filter trim_prompt_cache load_prompt_cache", label="plain"),
+        on("mlx-lm", {"cache": "batch"}, "extend filter deepcopy", label="batch"),
+    ],
+)
+def test_operations_become_library_calls_and_a_passing_program_exits_cleanly(name, context, calls, tmp_path, capsys):
+    outcome, program = write_reproducer(name, case_of("llama", EVERYTHING, **context), tmp_path)
+    assert outcome.failure is None
+    assert {step.status for step in outcome.steps} == {Status.ACCEPTED}
+    assert {*calls.split(), "check"} <= set(re.findall(r"\w+", program.read_text()))
+    runpy.run_path(str(program))
+    assert "no fault shows" in capsys.readouterr().out
+
+
+@pytest.mark.needs("mlx-lm")
+def test_a_quantised_cache_is_really_quantised():
+    case = case_of("llama", EVERYTHING, cache_type="q8_0")
+    outcome = kvcheck.replay(kvcheck.Case("llama", case.ops, {"head_dim": 32}, case.context), "mlx-lm")
+    assert outcome.failure is None
+    assert outcome.tally.error > 1e-4
+
+
+@both
+def test_a_plain_cache_passes_the_fuzzer(name):
+    assert kvcheck.check(name, "llama", examples=12).tally.n_decodes > 50
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "context", "statuses"),
+    [
+        on("transformers", "gemma3", {}, "refused refused", label="window"),
+        on("transformers", "gemma3", {"n_rollback": 4}, "accepted refused", label="recorded window"),
+        on("transformers", "gemma3", {"swa_full": True}, "accepted accepted", label="full window"),
+        on("transformers", "gemma3", {"cache": "static", "n_rollback": 4}, "refused refused", label="static window"),
+        on("transformers", "mamba2", {"n_rollback": 1}, "refused refused", label="shallow state"),
+        on("transformers", "mamba2", {"n_rollback": 4}, "accepted refused", label="recorded state"),
+        on("mlx-lm", "gemma3", {}, "refused refused", label="window"),
+        on("mlx-lm", "mamba2", {}, "refused refused", label="state"),
+    ],
+)
+def test_a_rewind_is_made_only_where_the_library_allows_it(name, arch, context, statuses):
+    rewinds = [{"op": "seq_rm", "seq": 0, "p0": p0} for p0 in (10, 9)]
+    outcome = kvcheck.replay(case_of(arch, [decode(s0=range(1, 13)), *rewinds], **context), name)
+    assert outcome.failure is None
+    assert [step.status for step in outcome.steps[1:3]] == statuses.split()
+
+
+@pytest.mark.needs("transformers")
+def test_a_finished_row_that_is_cropped_to_its_padding_leaves_the_others_alone():
+    ops = [decode(s1=[1], s0=[1, 2]), {"op": "seq_rm", "seq": 0, "p0": 1}]
+    outcome = kvcheck.replay(case_of("llama", ops), "transformers")
+    assert (outcome.failure, outcome.tally.n_decodes > 2) == (None, True)
+
+
+@both
+def test_what_the_library_has_no_call_for_is_not_sent(name):
+    ops = [
+        decode(s0=[1, 2, 3]),
+        {"op": "seq_rm", "seq": 0, "p0": 1, "p1": 2},
+        {"op": "seq_cp", "src": 0, "dst": 1, "p0": 1},
+        {"op": "seq_add", "seq": 0, "delta": 1},
+        decode(s0=[10**6]),
+    ]
+    outcome = kvcheck.replay(case_of("llama", ops), name)
+    assert outcome.failure is None
+    assert {step.status for step in outcome.steps[1:5]} == {Status.NOT_SENT}
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "faulty"),
+    [
+        on("transformers", "transformers.cache_utils.DynamicLayer.crop", lambda self, n: None, label="crop"),
+        on("mlx-lm", "mlx_lm.models.cache.KVCache.trim", lambda self, n: n, label="trim"),
+    ],
+)
+def test_a_planted_fault_is_found_and_its_program_fails_only_while_it_is_there(name, method, faulty, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(method, faulty)
+        with pytest.raises(kvcheck.CheckFailed) as failed:
+            kvcheck.check(name, "llama", examples=40, n_seq_max=1, cache="default")
+        assert len(failed.value.case.ops) <= 3
+        _, program = write_reproducer(name, failed.value.case, tmp_path)
+        with pytest.raises(AssertionError, match="the logits are off"):
+            runpy.run_path(str(program))
+    runpy.run_path(str(program))
+
+
+@both
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda self, cache, n: cache.rows[9],
+        lambda self, cache, n: self.program.run("cache99.crop(1)"),
+        lambda self, cache, n: self.program.run(f"{cache.name}.no_such_call()"),
+        lambda self, cache, n: self.program.run("copy.deepcopy(no_such_argument=1)"),
+    ],
+    ids=["index", "variable", "method", "argument"],
+)
+def test_a_mistake_of_the_adapter_is_no_finding(name, mistake, monkeypatch):
+    session = kvcheck.load_target(name).open(kvcheck.tiny_model("llama"), kvcheck.ContextOptions())
+    monkeypatch.setattr(type(session), "_rewind", mistake)
+    with pytest.raises(kvcheck.UsageError, match="kvcheck's own adapter failed in seq_rm"):
+        kvcheck.replay(case_of("llama", [decode(s0=[1, 2]), {"op": "seq_rm", "seq": 0, "p0": 1}]), name)
+
+
+@both
+def test_an_unknown_cache_is_rejected_with_the_choices(name):
+    with pytest.raises(kvcheck.UsageError, match=r"unknown .* cache 'paged'.* default"):
+        kvcheck.check(name, "llama", cache="paged")
+
+
+@both
+def test_a_number_format_that_the_library_lacks_is_skipped(name):
+    assert kvcheck.replay(case_of("llama", [decode(s0=[1])], cache_type="f16"), name).unsupported
+
+
+@pytest.mark.parametrize(("name", "extra"), [("transformers", "transformers"), ("mlx-lm", "mlx")])
+def test_a_missing_library_names_the_command_that_installs_it(name, extra, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda module: None)
+    with pytest.raises(kvcheck.UsageError, match=re.escape(f"pip install '.[{extra}]'")):
+        kvcheck.load_target(name)
+
+
+@pytest.mark.parametrize("name", ["transformers", "mlx-lm"])
+def test_another_backend_is_rejected(name):
+    with pytest.raises(kvcheck.UsageError, match="runs on the backend cpu"):
+        kvcheck.load_target(name, backend="cuda")
+
+
+def known_entries(name):
+    """The findings are those of one version."""
+    path = ROOT / "known" / f"{name}-{kvcheck.load_target(name).version}.toml"
+    if not path.exists():
+        pytest.skip(f"there is no {path.name}")
+    return load_known(path)
+
+
+FINDINGS = [
+    on(name, path, label=path.stem)
+    for name in ("transformers", "mlx-lm")
+    for path in sorted((ROOT / "findings" / name).glob("*.json"))
+]
+
+
+@pytest.mark.parametrize(("name", "path"), FINDINGS)
+def test_each_finding_still_fails_and_its_program_shows_it(name, path, tmp_path):
+    entries, case = known_entries(name), kvcheck.load_case(path)
+    outcome, program = write_reproducer(name, case, tmp_path)
+    assert outcome.failure is not None
+    assert any(entry.case == case and entry.pattern.fits(case, outcome.failure) for entry in entries)
+    assert path.name in (ROOT / "docs" / f"findings-{name}.md").read_text()
+    wording = {Kind.WRONG_LOGITS: "the logits are off by", Kind.WRONG_SHAPE: "the logits have the shape"}
+    expected = wording.get(outcome.failure.kind) or outcome.failure.message.partition(": ")[2]
+    with pytest.raises(Exception, match=re.escape(expected)):
+        runpy.run_path(str(program))
+
+
+@pytest.mark.parametrize(
+    ("name", "finding"),
+    [on("transformers", "reorder-then-crop", label="state"), on("mlx-lm", "rotating-mask", label="window")],
+)
+def test_a_reproducer_needs_nothing_but_the_library(name, finding, tmp_path):
+    known_entries(name)
+    _, program = write_reproducer(name, kvcheck.load_case(ROOT / "findings" / name / f"{finding}.json"), tmp_path)
+    assert not re.search("kvcheck|kvengine", program.read_text())
+    done = subprocess.run([sys.executable, "-I", program], capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "AssertionError: the logits are off by" in done.stderr
