@@ -89,8 +89,8 @@ class Model:
         digest = hashlib.sha256(self.arch.encode())
         for layer in spec.attention:
             window = (layer.window.size, layer.window.chunked) if layer.window else ()
-            rates = layer.rope.frequencies if layer.rope else ()
-            digest.update(np.array((layer.layer, layer.scale, *window, *rates), "<f4").tobytes())
+            rates = (*layer.rope.frequencies, layer.rope.gain) if layer.rope else ()
+            digest.update(np.array((layer.layer, layer.scale, layer.softcap or 0, *window, *rates), "<f4").tobytes())
         for name in sorted(self.weights):
             digest.update(self.weights[name].data)
         return digest.digest()

@@ -4,13 +4,33 @@ from kvengine._backends import get_backend
 from kvengine._backends.base import ALIGNMENT, Array, Backend, HostArray, Shape, to_backend
 from kvengine._backends.cuda import DeviceBackend
 from kvengine._backends.simulated import SIMULATED_FUNCTIONS, SIMULATED_METHODS, simulated_backend
-from kvengine._blocks.attention import OUTPUT_GAIN, AttentionParams, SelfAttention, paired_in_gguf
-from kvengine._blocks.basic import Linear, RMSNorm, Scale, Softcap
+from kvengine._blocks.attention import OUTPUT_GAIN, AttentionParams, SelfAttention, fused_by_head, paired_in_gguf
+from kvengine._blocks.basic import TRANSPOSED, Apply, LayerNorm, Linear, RMSNorm, Scale, Softcap
 from kvengine._blocks.block import Block, Chain, Name, Residual, Sum
+from kvengine._blocks.classic import ClassicDecoder, ClassicParams
 from kvengine._blocks.decoder import Decoder
-from kvengine._blocks.feed_forward import Experts, GatedMLP
-from kvengine._blocks.rotary import RopeParams
-from kvengine._blocks.state_space import CausalConv, Mamba2Mixer
+from kvengine._blocks.experts import EXPERT_BY_EXPERT, ExpertParams, Experts
+from kvengine._blocks.feed_forward import MLP, GatedMLP
+from kvengine._blocks.patterns import HybridParams, WindowParams, attention_among, period_under
+from kvengine._blocks.rotary import (
+    LlamaRopeParams,
+    PartialRopeParams,
+    RopeParams,
+    TwoRopeParams,
+    hf_rope_value,
+    hf_scaling_key,
+)
+from kvengine._blocks.state_space import (
+    LOG_RATE,
+    NO_STEP_LIMIT,
+    CausalConv,
+    Mamba2Mixer,
+    Mamba2Params,
+    MambaMixer,
+    MambaParams,
+    WideMamba2Params,
+    dt_rank_under,
+)
 from kvengine._errors import ModelError, unknown
 from kvengine._formats.atomic import staged
 from kvengine._formats.tokenizer_files import add_to_folder, add_to_gguf
@@ -22,7 +42,7 @@ from kvengine._graph.storage import Storage, allocate, bytes_needed
 from kvengine._memory.compose import standard_parts
 from kvengine._memory.part import AttentionPart, Draft, MemoryPart, MemorySetup, RecurrentPart, Run
 from kvengine._spec.architecture import Architecture
-from kvengine._spec.hparams import Codec, Format, HParams, Source, hparam
+from kvengine._spec.hparams import Codec, Format, HParams, Source, amend, hparam, null_for_zero
 from kvengine._spec.memory import AttentionSpec, MemoryKind, MemorySpec, Rope, StateSpec, Window
 from kvengine._spec.registry import architectures, find_architecture, register
 from kvengine._spec.tokenizer import Tokenizer
@@ -30,10 +50,16 @@ from kvengine._spec.weights import Role, Transform, Weight
 
 __all__ = [
     "ALIGNMENT",
+    "EXPERT_BY_EXPERT",
+    "LOG_RATE",
+    "MLP",
+    "NO_STEP_LIMIT",
     "OUTPUT_GAIN",
     "SIMULATED_FUNCTIONS",
     "SIMULATED_METHODS",
     "TOKENS",
+    "TRANSPOSED",
+    "Apply",
     "Architecture",
     "Array",
     "AttentionParams",
@@ -43,18 +69,27 @@ __all__ = [
     "Block",
     "CausalConv",
     "Chain",
+    "ClassicDecoder",
+    "ClassicParams",
     "Codec",
     "Decoder",
     "DeviceBackend",
     "Draft",
+    "ExpertParams",
     "Experts",
     "Format",
     "GatedMLP",
     "Graph",
     "HParams",
     "HostArray",
+    "HybridParams",
+    "LayerNorm",
     "Linear",
+    "LlamaRopeParams",
     "Mamba2Mixer",
+    "Mamba2Params",
+    "MambaMixer",
+    "MambaParams",
     "MemoryKind",
     "MemoryPart",
     "MemorySetup",
@@ -62,6 +97,7 @@ __all__ = [
     "ModelError",
     "Name",
     "Op",
+    "PartialRopeParams",
     "RMSNorm",
     "Recorder",
     "Recurrence",
@@ -82,17 +118,28 @@ __all__ = [
     "Tensor",
     "Tokenizer",
     "Transform",
+    "TwoRopeParams",
     "Weight",
+    "WideMamba2Params",
     "Window",
+    "WindowParams",
     "add_to_folder",
     "add_to_gguf",
     "allocate",
+    "amend",
     "architectures",
+    "attention_among",
     "bytes_needed",
+    "dt_rank_under",
     "find_architecture",
+    "fused_by_head",
     "get_backend",
+    "hf_rope_value",
+    "hf_scaling_key",
     "hparam",
+    "null_for_zero",
     "paired_in_gguf",
+    "period_under",
     "register",
     "simulated_backend",
     "staged",

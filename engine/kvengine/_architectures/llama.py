@@ -10,9 +10,9 @@ from kvengine.ext import (
     Decoder,
     Format,
     GatedMLP,
+    LlamaRopeParams,
     Name,
     Residual,
-    RopeParams,
     SelfAttention,
     hparam,
     register,
@@ -20,7 +20,7 @@ from kvengine.ext import (
 
 
 @dataclass(frozen=True)
-class LlamaParams(RopeParams):
+class LlamaParams(LlamaRopeParams):
     n_ff: int = hparam(96, gguf="feed_forward_length", hf="intermediate_size")
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from kvengine._blocks.basic import RMSNorm
@@ -23,10 +23,15 @@ class Decoder(Architecture[P]):
     hf_layers: ClassVar[str] = "model.layers"
     hf_norm: ClassVar[str] = "model.norm"
     hf_output: ClassVar[str] = "lm_head"
+    gguf_norm: ClassVar[str] = "output_norm"
 
     @abstractmethod
     def layer(self, hp: P, at: Name) -> Block:
         """Layer number `at.layer`."""
+
+    def trunk(self, hp: P, places: Sequence[Name]) -> Block:
+        """All that lies between the embedding and the last norm. `places` has the name of each layer."""
+        return _Layers([self.layer(hp, at) for at in places])
 
     def norm(self, hp: P, at: Name) -> Block:
         return RMSNorm(at, hp.n_embd, hp.eps)
@@ -48,6 +53,16 @@ class Decoder(Architecture[P]):
         return _stack(self, hp)(g, g.tokens())
 
 
+class _Layers(Block):
+    def __init__(self, layers: Sequence[Block]) -> None:
+        self.layers = layers
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        for i in g.layers():
+            x = self.layers[i](g, x)
+        return x
+
+
 class _Stack(Block):
     def __init__(self, model: Decoder[Any], hp: HParams) -> None:
         table = (hp.n_vocab, hp.n_embd)
@@ -55,8 +70,8 @@ class _Stack(Block):
         self.embedding = Name("token_embd", model.hf_embedding).weight.declare(
             table, Role.EMBEDDING, gain=1 / self.scale
         )
-        self.layers = [model.layer(hp, Name(f"blk.{i}", f"{model.hf_layers}.{i}", i)) for i in range(hp.n_layer)]
-        self.norm = model.norm(hp, Name("output_norm", model.hf_norm))
+        self.trunk = model.trunk(hp, [Name(f"blk.{i}", f"{model.hf_layers}.{i}", i) for i in range(hp.n_layer)])
+        self.norm = model.norm(hp, Name(model.gguf_norm, model.hf_norm))
         self.output = None if hp.tied else Name("output", model.hf_output).weight.declare(table, Role.PROJECTION)
         self.after_logits = model.after_logits(hp)
 
@@ -64,9 +79,7 @@ class _Stack(Block):
         x = g.rows(g.weight(self.embedding.name), x)
         if self.scale != 1:
             x = x * self.scale
-        for i in g.layers():
-            x = self.layers[i](g, x)
-        x = self.norm(g, g.outputs(x))
+        x = self.norm(g, g.outputs(self.trunk(g, x)))
         return self.after_logits(g, g.linear(x, g.weight((self.output or self.embedding).name)))
 
 

@@ -26,6 +26,8 @@ def _format(*, gguf: bool) -> Any:
 def read(path: Path) -> Contents:
     if not path.exists():
         raise ModelError("no such file or folder")
+    if not (path.is_file() or path.is_dir()):
+        raise ModelError("neither a file nor a folder")
     try:
         contents: Contents = _format(gguf=not path.is_dir()).read(path)
     except OSError as error:

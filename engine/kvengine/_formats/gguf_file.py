@@ -1,5 +1,7 @@
 """GGUF files."""
 
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,53 +15,47 @@ from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
 from kvengine._formats import Contents
 from kvengine._formats.agreement import check_tensors, read_hparams
+from kvengine._formats.gguf_header import StoredTensor, read_header
 from kvengine._formats.tokenizer_files import add_to_gguf
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams, Source
 from kvengine._spec.registry import find_architecture
 from kvengine._spec.tokenizer import Tokenizer
-from kvengine._spec.weights import Role, Weight
+from kvengine._spec.weights import Role
 
 _VALUE_TYPES = {bool: Value.BOOL, int: Value.UINT32, float: Value.FLOAT32, str: Value.STRING}
+_DIVISORS = "rope_freqs.weight"  # a hyperparameter, though it is stored as a tensor
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 def read(path: Path) -> Contents:
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise ModelError("not a GGUF file")
-    try:
-        reader = gguf.GGUFReader(path)
-        name = str(reader.fields["general.architecture"].contents())
-        values = {
-            key.removeprefix(f"{name}."): _shortest(field.contents())
-            for key, field in reader.fields.items()
-            if key.startswith(f"{name}.")
-        }
-    except (ValueError, IndexError, KeyError, OverflowError, MemoryError) as error:
-        raise ModelError(f"the GGUF file is truncated or damaged ({error})") from None
+    keys, tensors = _read_shards(path)
+    name = keys.get("general.architecture")
+    if not isinstance(name, str):
+        raise ModelError("the GGUF file names no architecture")
     architecture = find_architecture(name)
-    tensors = {tensor.name: tensor for tensor in reader.tensors}
-    shapes = {key: tuple(int(n) for n in tensor.shape[::-1]) for key, tensor in tensors.items()}
-    hp = read_hparams(architecture, Source(values, "gguf", shapes))
-    check_tensors(architecture, [weight.name for weight in architecture.load_tensors(hp)], tensors)
-
-    def values_of(weight: Weight) -> HostArray:
-        tensor = tensors[weight.name]
-        try:
-            array: HostArray = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
-        except NotImplementedError:
-            raise ModelError(f"{weight.name} is of type {tensor.tensor_type.name}, which cannot be read") from None
-        # GGUF writers drop leading axes of length one.
-        return (
-            array.reshape(weight.shape) if array.squeeze().shape == tuple(n for n in weight.shape if n > 1) else array
-        )
-
-    return architecture, hp, values_of
+    values = {key.removeprefix(f"{name}."): value for key, value in keys.items() if key.startswith(f"{name}.")}
+    if (divisors := tensors.get(_DIVISORS)) and math.prod(divisors.shape) <= 4096:
+        values[_DIVISORS] = tensors.pop(_DIVISORS).values().ravel().tolist()
+    hp = read_hparams(architecture, Source(values, "gguf", {key: tensor.shape for key, tensor in tensors.items()}))
+    shapes = {weight.name: weight.shape for weight in architecture.load_tensors(hp)}
+    check_tensors(architecture, shapes.items(), {key: tensor.shape for key, tensor in tensors.items()})
+    return architecture, hp, lambda weight: tensors[weight.name].values().reshape(weight.shape)
 
 
-def _shortest(value: Any) -> Any:
-    """The number that was meant: 1e-05, where float32 holds 9.99999974e-06."""
-    return float(str(np.float32(value))) if isinstance(value, float) else value
+def _read_shards(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    """A large model is split over files that are numbered in their names. The first holds the keys."""
+    keys, tensors = read_header(path)
+    if keys.get("split.count", 1) in (0, 1):
+        return keys, tensors
+    if not (numbered := _SHARD.fullmatch(path.name)):
+        raise ModelError("the file is one part of a split model, but is not named like model-00001-of-00003.gguf")
+    stem, count = numbered.groups()
+    for i in range(1, int(count) + 1):
+        more_keys, more_tensors = read_header(path.with_name(f"{stem}-{i:05}-of-{count}.gguf"))
+        keys |= more_keys
+        tensors |= more_tensors
+    return keys, tensors
 
 
 def write(
@@ -72,8 +68,10 @@ def write(
 ) -> None:
     writer = gguf.GGUFWriter(path, architecture.name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
-    for key, value in {**hp.write("gguf"), **architecture.implied_keys(hp, "gguf")}.items():
-        if isinstance(value, list | tuple):
+    for key, value in architecture.file_keys(hp, "gguf").items():
+        if key == _DIVISORS:
+            writer.add_tensor(key, np.array(value, np.float32))
+        elif isinstance(value, list | tuple):
             writer.add_key_value(f"{architecture.name}.{key}", list(value), Value.ARRAY, _VALUE_TYPES[type(value[0])])
         elif value is not None:
             writer.add_key_value(f"{architecture.name}.{key}", value, _VALUE_TYPES[type(value)])

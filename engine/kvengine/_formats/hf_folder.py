@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
 from kvengine._formats import Contents
 from kvengine._formats.agreement import check_tensors, read_hparams
-from kvengine._formats.tensor_files import read_tensors, write_tensors
+from kvengine._formats.hf_layout import bundled
+from kvengine._formats.tensor_files import TensorFiles, write_tensors
 from kvengine._formats.tokenizer_files import add_to_folder, special_ids
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams, Source
@@ -22,27 +24,51 @@ from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Weight
 
 _DTYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_MOST_CONFIG_BYTES = 1 << 24
+_WRAPPERS = re.compile(r"^((model|language_model|transformer|backbone|gpt_neox)\.)+")
+_OTHER_SPELLINGS = {"embed_out.weight": "lm_head.weight", "embedding.weight": "embeddings.weight"}
+_NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|^mtp\.")
+"""Causal masks, rotation tables and speculative heads, which checkpoints carry along."""
 
 
 def read(path: Path) -> Contents:
-    config = dict(_flattened(_read_config(path / "config.json")))
-    architecture = find_architecture(str(config.get("model_type")))
-    tensors = read_tensors(path)
-    hp = read_hparams(architecture, Source(config, "hf", {name: array.shape for name, array in tensors.items()}))
-    groups = _by_hf_name(architecture, hp)
+    config = _read_config(path / "config.json")
+    if "quantization_config" in config or "quantization" in config:
+        raise ModelError("a quantised folder cannot be read; use its GGUF, or the original weights")
+    multimodal = isinstance(config.get("text_config"), dict)
+    if multimodal:
+        config = {"model_type": config["model_type"], **config["text_config"]}
+    architecture = find_architecture(str(config["model_type"]))
+    files = TensorFiles(path)
+    stored = {
+        _bare(name): name
+        for name in files.shapes
+        if not _NOT_WEIGHTS.search(name) and (not multimodal or "language_model." in name or "lm_head." in name)
+    }
+    shapes = {bare: files.shapes[name] for bare, name in stored.items()}
+    keys = {**architecture.hf_defaults, **dict(_flattened(config))}
+    hp = read_hparams(architecture, Source(keys, "hf", files.shapes | shapes))
     if hp.tied:
-        tensors.pop("lm_head.weight", None)  # some checkpoints repeat the embedding
-    check_tensors(architecture, groups, tensors)
+        shapes.pop("lm_head.weight", None)  # some checkpoints repeat the embedding
+    bundles = [b for b in bundled(architecture, hp) if not b.unused or _bare(b.names[0]) in shapes]
+    if sum(bundle.size for bundle in bundles) > 2 * sum(map(math.prod, shapes.values())):
+        raise ModelError("config.json describes a larger model than the tensors hold; is a shard missing?")
+    check_tensors(architecture, ((_bare(name), b.shape) for b in bundles for name in b.names), shapes)
+    bundle_of = {weight.name: bundle for bundle in bundles for weight in bundle.weights}
 
     def values_of(weight: Weight) -> HostArray:
-        group, whole = groups[weight.hf or ""], tensors[weight.hf or ""]
-        if whole.size != sum(math.prod(member.shape) for member in group):
-            raise ModelError(f"{weight.hf} has the shape {whole.shape}, which does not fit config.json")
-        ends = np.cumsum([member.shape[weight.hf_axis] for member in group])
-        piece = np.split(whole, ends[:-1], axis=weight.hf_axis)[group.index(weight)]
-        return weight.transform.from_hf(piece.astype(np.float32)).reshape(weight.shape)
+        if not (bundle := bundle_of.get(weight.name)):
+            return np.zeros(weight.shape, np.float32)
+        with np.errstate(all="ignore"):  # a damaged value is no reason for a warning
+            return bundle.unpack(weight, [files.values(stored[_bare(name)]) for name in bundle.names])
 
     return architecture, hp, values_of
+
+
+def _bare(name: str) -> str:
+    """Without the modules around the layers, which differ between checkpoints of one architecture."""
+    name = _WRAPPERS.sub("", name)
+    return _OTHER_SPELLINGS.get(name, name)
 
 
 def write(
@@ -57,34 +83,24 @@ def write(
         raise ModelError(
             f"a Hugging Face folder cannot hold {dtype}; choose {', '.join(_DTYPE_NAMES)}, or write a .gguf"
         )
-    tensors = {
-        name: np.concatenate([w.transform.to_hf(weights[w.name]) for w in group], axis=group[0].hf_axis)
-        for name, group in _by_hf_name(architecture, hp).items()
-    }
+    tensors = {name: array for bundle in bundled(architecture, hp) for name, array in bundle.pack(weights)}
     config = {
         "architectures": [architecture.hf_class],
         "model_type": architecture.hf_type,
         "dtype": _DTYPE_NAMES[dtype],
     }
-    config |= _nested({**special_ids(tokenizer), **hp.write("hf"), **architecture.implied_keys(hp, "hf")}.items())
+    config |= _nested({**special_ids(tokenizer), **architecture.file_keys(hp, "hf")}.items())
     path.mkdir()
     (path / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     write_tensors(path / "model.safetensors", tensors, dtype)
     add_to_folder(path, tokenizer)
 
 
-def _by_hf_name(architecture: Architecture[Any], hp: HParams) -> dict[str, list[Weight]]:
-    groups: dict[str, list[Weight]] = {}
-    for weight in architecture.load_tensors(hp):
-        if architecture.hf_type is None or weight.hf is None:
-            raise ModelError(f"{architecture.name} has no Hugging Face format; use a .gguf file")
-        groups.setdefault(weight.hf, []).append(weight)
-    return groups
-
-
 def _read_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ModelError("the folder has no config.json")
+    if path.stat().st_size > _MOST_CONFIG_BYTES:
+        raise ModelError("config.json is too large to be a config")
     try:
         config = json.loads(path.read_bytes())  # bytes, so that a BOM or UTF-16 is detected
     except (ValueError, RecursionError) as error:
@@ -96,7 +112,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix.count(".") < 8:
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -1,5 +1,6 @@
 """What an architecture builds its graph with. The engine records the calls; the oracle evaluates them at once."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -69,6 +70,25 @@ class Graph(ABC):
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return self.apply(ops.RMS_NORM, x, *(() if weight is None else (weight,)), eps=eps)
 
+    def layer_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        return self.apply(ops.LAYER_NORM, x, *(() if weight is None else (weight,)), eps=eps)
+
+    def unit_length(self, x: Tensor, eps: float) -> Tensor:
+        """Along the last axis. `eps` is added to the squared length."""
+        width = x.shape[-1]
+        return self.rms_norm(x, None, eps / width) * (1 / math.sqrt(width))
+
+    def linear_by_head(self, x: Tensor, weight: Tensor) -> Tensor:
+        """(tokens, heads, inputs) through a weight of (heads, outputs, inputs)."""
+        return self.apply(ops.LINEAR_BY_HEAD, x, weight)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Over the last axis, which is kept."""
+        return self.apply(ops.SUM, x)
+
+    def clamp(self, x: Tensor, low: float = -math.inf, high: float = math.inf) -> Tensor:
+        return self.apply(ops.CLAMP, x, low=low, high=high)
+
     def concat(self, *pieces: Tensor) -> Tensor:
         """Join along the last axis."""
         return self.apply(ops.CONCAT, *pieces)
@@ -95,3 +115,10 @@ class Graph(ABC):
     def gelu(self, x: Tensor) -> Tensor:
         """The tanh approximation."""
         return self.apply(ops.GELU, x)
+
+    def gelu_erf(self, x: Tensor) -> Tensor:
+        return self.apply(ops.GELU_ERF, x)
+
+    def relu_squared(self, x: Tensor) -> Tensor:
+        x = self.clamp(x, 0.0)
+        return x * x

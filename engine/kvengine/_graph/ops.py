@@ -71,6 +71,14 @@ def _rms_norm(xp: Any, out: Array, x: Array, weight: Array | None = None, *, eps
         out *= weight
 
 
+def _layer_norm(xp: Any, out: Array, x: Array, weight: Array | None = None, *, eps: float) -> None:
+    _rms_norm(xp, out, x - x.sum(axis=-1, keepdims=True) / x.shape[-1], weight, eps=eps)
+
+
+def _linear_by_head(xp: Any, out: Array, x: Array, weight: Array) -> None:
+    xp.copyto(out, xp.matmul(x.transpose(1, 0, 2), weight.transpose(0, 2, 1)).transpose(1, 0, 2))
+
+
 def _sigmoid(xp: Any, out: Array, x: Array) -> None:
     xp.tanh(x * 0.5, out=out)  # unlike exp(-x), this cannot overflow
     out *= 0.5
@@ -92,6 +100,14 @@ def _gelu(xp: Any, out: Array, x: Array) -> None:
     out *= 0.5
 
 
+def _gelu_erf(xp: Any, out: Array, x: Array) -> None:
+    """NumPy has no erf. This is formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of it."""
+    size = xp.absolute(x)
+    t = 1 / (1 + size * (0.3275911 / math.sqrt(2)))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    xp.subtract(xp.maximum(x, 0.0), size * series * xp.exp(x * x * -0.5) * 0.5, out=out)
+
+
 def _concat(xp: Any, out: Array, *pieces: Array) -> None:
     start = 0
     for piece in pieces:
@@ -110,6 +126,11 @@ SOFTPLUS = Op("softplus", lambda xp, out, x: xp.logaddexp(x, 0.0, out=out))
 SIGMOID = Op("sigmoid", _sigmoid)
 SILU = Op("silu", _silu)
 GELU = Op("gelu", _gelu)
+GELU_ERF = Op("gelu_erf", _gelu_erf)
+CLAMP = Op("clamp", lambda xp, out, x, *, low, high: xp.minimum(xp.maximum(x, low), high, out=out))
+SUM = Op("sum", lambda xp, out, x: xp.copyto(out, x.sum(axis=-1, keepdims=True)), lambda x: (*x[:-1], 1))
+LAYER_NORM = Op("layer_norm", _layer_norm)
+LINEAR_BY_HEAD = Op("linear_by_head", _linear_by_head, lambda x, weight: (x[0], *weight[:2]))
 RMS_NORM = Op("rms_norm", _rms_norm)
 LINEAR = Op("linear", lambda xp, out, x, weight: xp.matmul(x, weight.T, out=out), _linear_shape)
 ROWS = Op("rows", lambda xp, out, table, rows: table.take(rows, axis=0, out=out), lambda t, rows: (*rows, *t[1:]))

@@ -20,6 +20,10 @@ class Architecture(ABC, Generic[P]):
     hf_type: ClassVar[str | None] = None
     """Hugging Face's `model_type`, if the architecture has that format."""
     hf_class: ClassVar[str | None] = None
+    hf_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Keys that published configs leave to the defaults of their class."""
+    llama_cpp_pins: ClassVar[Mapping[str, Any]] = {}
+    """Hyperparameters that llama.cpp fixes, whatever the file says. With other values it computes another model."""
     hparams: type[P]
 
     def load_hparams(self, source: Source) -> P:
@@ -41,3 +45,10 @@ class Architecture(ABC, Generic[P]):
     def implied_keys(self, hp: P, format: Format) -> Mapping[str, Any]:
         """Keys that follow from the hyperparameters. They are written to files, and a file may not contradict them."""
         return {}
+
+    def courtesy_keys(self, hp: P, format: Format) -> Mapping[str, Any]:
+        """Keys that some other engine insists on. They are written to files, and never read."""
+        return {}
+
+    def file_keys(self, hp: P, format: Format) -> dict[str, Any]:
+        return {**self.courtesy_keys(hp, format), **hp.write(format), **self.implied_keys(hp, format)}

@@ -19,6 +19,8 @@ class Rope:
     """Whether pairs are neighbours. If not, they are half the rotated slice apart."""
     offset: int = 0
     """Where the rotated slice starts in the head."""
+    gain: float = 1.0
+    """YaRN's factor on the rotated slice's part of a score. The block applies it, so no memory needs to."""
 
     @classmethod
     def of(cls, width: int, base: float, *, stretch: float = 1.0, interleaved: bool = False, offset: int = 0) -> "Rope":

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.metadata
 import pkgutil
 import re
 from typing import Any, TypeVar
@@ -17,6 +16,8 @@ _registered: dict[str, Architecture[Any]] = {}
 
 def register(architecture: A) -> A:
     """Make an architecture known by its names. Use it as a class decorator."""
+    if not architecture.__module__.startswith("kvengine."):
+        _import_built_in()  # so that a clash is reported here, and not by a later look-up
     taken = type(_registered.get(architecture.name))
     if architecture.name in _registered and (taken.__module__, taken.__name__) != (
         architecture.__module__,
@@ -36,26 +37,37 @@ def architectures() -> list[Architecture[Any]]:
 
 def find_architecture(name: str) -> Architecture[Any]:
     """By its GGUF or Hugging Face name, in any letter case."""
-    for load in (_import_built_in, _import_entry_points):  # scanning for entry points is slow, and rarely needed
+    wanted = _folded(name)
+    # Each step is slower than the one before, and rarely needed.
+    for load in (functools.partial(_import_built_in, wanted), _import_built_in, _import_entry_points):
         load()
         for architecture in _registered.values():
-            if _folded(name) in map(_folded, filter(None, (architecture.name, architecture.hf_type))):
+            if wanted in map(_folded, _names(architecture)):
                 return architecture
-    raise ModelError(unknown("architecture", name, _registered))
+    spellings = {spelling for architecture in _registered.values() for spelling in _names(architecture)}
+    raise ModelError(unknown("architecture", name, spellings))
+
+
+def _names(architecture: Architecture[Any]) -> list[str]:
+    return [name for name in (architecture.name, architecture.hf_type) if name]
 
 
 def _folded(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.lower())
 
 
-@functools.cache
-def _import_built_in() -> None:
+@functools.lru_cache(maxsize=64)
+def _import_built_in(only: str | None = None) -> None:
+    """With `only`, the families that this name begins with."""
     package = importlib.import_module("kvengine._architectures")
     for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+        if only is None or only.startswith(_folded(module.name)):
+            importlib.import_module(f"{package.__name__}.{module.name}")
 
 
 @functools.cache
 def _import_entry_points() -> None:
-    for entry in importlib.metadata.entry_points(group="kvengine.architectures"):
+    from importlib.metadata import entry_points  # slower to import than a tiny model is to build
+
+    for entry in entry_points(group="kvengine.architectures"):
         register(entry.load())

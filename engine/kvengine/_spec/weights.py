@@ -1,7 +1,7 @@
 """Declaring a weight. Readers, writers and the random fill all work from the declaration."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvengine._backends.base import HostArray, Shape
@@ -41,6 +41,12 @@ class Weight:
     hf_axis: int = 0
     gain: float = 1.0
     """Multiplies its random values."""
+    hf_shape: Shape | None = None
+    """What the joined weights are reshaped to, so that they can be interleaved."""
+    hf_parts: Sequence[object] = ()
+    """If Hugging Face keeps a tensor for each index of the first axis: what stands for `{}` in each one's name."""
+    unused: bool = False
+    """The graph never reads it, but some engine wants it in the file. A folder may lack it."""
 
     @property
     def layer(self) -> int | None:

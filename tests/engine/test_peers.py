@@ -1,0 +1,141 @@
+"""The engine's arithmetic, pinned against other engines on the same weights.
+
+With KVCHECK_SWEEP=1, every value that the fuzzer draws is compared on its own and in many mixtures.
+"""
+
+import os
+import random
+
+import numpy as np
+import pytest
+
+import kvcheck
+import kvengine
+from kvengine.ext import architectures, find_architecture
+
+SWEEP = bool(os.environ.get("KVCHECK_SWEEP"))
+NAMES = [a.name for a in architectures() if type(a).__module__.startswith("kvengine.")]
+TOKENS = random.Random(0).choices(range(256), k=48)  # past every window and chunk, and the unscaled context of 32
+EXACT = 2e-5
+HALF = 5e-3  # llama.cpp takes GELU from a half-precision table
+
+# What the fuzzer does not draw, because it has no bearing on a cache or makes the logits jump.
+UNDRAWN = [
+    ("llama", {"tied": True, "rope_scaling": "llama3", "rope_factor": 8.0, "n_ctx_unscaled": 64}),
+    ("llama", {"rope_scaling": "yarn", "rope_factor": 8.0, "n_ctx_unscaled": 1024}),
+    ("gptneox", {"parallel": False, "rope_scaling": "yarn"}),
+    ("qwen3moe", {"n_expert": 4}),
+    ("deepseek2", {"n_expert": 4, "q_rank": 0, "n_expert_shared": 2, "value_dim": 24}),
+    ("gpt-oss", {"n_expert": 4}),
+    ("llama4", {"n_expert": 4, "n_expert_used": 1, "expert_period": 1}),
+    ("jamba", {"n_expert": 4}),
+    ("jamba", {"n_expert": 1}),
+    ("granitehybrid", {"n_expert": 0}),
+    ("falcon-h1", {"ssm_norm": False, "ssm_head_dim": 8}),
+    ("qwen3next", {"n_expert": 4}),
+    ("lfm2", {"window": 4}),
+]
+FOLDER_ONLY = [
+    ("gpt-oss", {"yarn_rounded": False}),
+    ("gptneox", {"exact_gelu": True}),
+    ("phi3", {"window": 4}),
+    ("llama4", {"qk_norm": False}),
+    ("gemma3n", {"n_embd_by_layer": 8, "laurel_rank": 4, "n_layer_kv": 10, "window_period": 5, "n_layer": 15}),
+]
+
+
+def variants(arch):
+    menu = {name: values[1:] for name, values in find_architecture(arch).hparams.draws().items()}
+    dice = random.Random(arch)
+    yield {}
+    yield {name: values[-1] for name, values in menu.items()}
+    if SWEEP:
+        yield from ({name: value} for name, values in menu.items() for value in values)
+        yield from ({name: dice.choice(v) for name, v in menu.items() if dice.random() < 0.6} for _ in range(8))
+
+
+def models(without=(), more=()):
+    pairs = [*((arch, hparams) for arch in NAMES for hparams in variants(arch)), *UNDRAWN, *more]
+    return [pytest.param(*pair, id=f"{pair[0]} {pair[1]}") for pair in pairs if pair[0] not in without]
+
+
+def engine_logits(model, batch=None):
+    return kvengine.Context(model, n_ctx=64, n_seq_max=1).decode(batch or kvengine.Batch.of({0: TOKENS}))
+
+
+def assert_close(got, wanted, limit, record_property):
+    errors = np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+    record_property("error", float(errors.max()))
+    assert errors.max() < limit
+
+
+def transformers_logits(folder):
+    import torch
+    import transformers
+
+    peer, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    with torch.no_grad():
+        return peer, peer(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
+
+
+def llama_cpp_logits(model, batch):
+    session = kvcheck.load_target("llama.cpp").open(model, kvcheck.ContextOptions(n_ctx=256, n_seq_max=1, n_ubatch=32))
+    try:
+        return session.decode(batch)
+    finally:
+        session.close()
+
+
+def batch_from(start):
+    n = len(TOKENS)
+    return kvengine.Batch(TOKENS, [(0,)] * n, list(range(start, start + n)), [True] * n)
+
+
+def limit_in_llama_cpp(model):
+    return HALF if any(node.op == "gelu" for node in kvengine.Blueprint(model).plan.nodes) else EXACT
+
+
+@pytest.mark.needs("transformers")
+@pytest.mark.parametrize(("arch", "hparams"), models(without={"rwkv7"}, more=FOLDER_ONLY))
+def test_logits_match_transformers(arch, hparams, tmp_path, record_property):
+    model = kvcheck.tiny_model(arch, **hparams)
+    model.save(tmp_path)
+    assert_close(engine_logits(model), transformers_logits(tmp_path)[1], EXACT, record_property)
+
+
+@pytest.mark.needs("llama.cpp")
+@pytest.mark.parametrize(("arch", "hparams"), models(without={"lfm3"}))
+def test_logits_match_llama_cpp(arch, hparams, record_property):
+    model = kvcheck.tiny_model(arch, **{**hparams, **find_architecture(arch).llama_cpp_pins})
+    got, wanted = engine_logits(model), llama_cpp_logits(model, batch_from(0))
+    assert_close(got, wanted, limit_in_llama_cpp(model), record_property)
+
+
+@pytest.mark.needs("llama.cpp")
+def test_llama4_matches_llama_cpp_across_its_fixed_chunk(record_property):
+    model = kvcheck.tiny_model("llama4", **find_architecture("llama4").llama_cpp_pins)
+    batch = batch_from(8192 - 24)
+    wanted = llama_cpp_logits(model, batch)
+    assert_close(engine_logits(model, batch), wanted, 2e-3, record_property)  # its angles are float32
+    assert np.linalg.norm(engine_logits(model) - wanted) > 0.1 * np.linalg.norm(wanted)
+
+
+# mlx-lm has no module for the first four as text models, and no window in its gemma2.
+NOT_IN_MLX = {"bloom", "gemma3n", "lfm3", "llama4", "gemma2"}
+
+
+@pytest.mark.needs("mlx-lm")
+@pytest.mark.parametrize("arch", sorted(set(NAMES) - NOT_IN_MLX) if SWEEP else ["rwkv7", "llama", "gemma3", "mamba2"])
+def test_logits_match_mlx_lm(arch, tmp_path, record_property):
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    menu = find_architecture(arch).hparams.draws()
+    model = kvcheck.tiny_model(arch, **({"rope_base": 100.0} if "rope_base" in menu else {}))
+    model.save(tmp_path)
+    wanted = np.array(load_model(tmp_path)[0](mx.array([TOKENS]))[0])
+    assert_close(engine_logits(model), wanted, EXACT, record_property)
