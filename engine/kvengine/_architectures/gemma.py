@@ -63,6 +63,9 @@ class Gemma3Params(_GemmaParams, TwoRopeParams):
     # Six, because llama.cpp aborts without a full layer, and its older builds fix the period at six.
     n_layer: int = amend(_GemmaParams, "n_layer", 6)
     window_period: int = amend(_GemmaParams, "window_period", 6, absent=6, draws=(2,))
+    # Those builds also fix the windowed layers' base at 10000, so it is the other one that differs.
+    rope_base: float = amend(TwoRopeParams, "rope_base", 1000.0)
+    window_rope_base: float = amend(TwoRopeParams, "window_rope_base", 10000.0)
 
 
 P = TypeVar("P", bound=_GemmaParams)
