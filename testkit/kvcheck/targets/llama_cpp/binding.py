@@ -18,12 +18,17 @@ from kvcheck.targets.llama_cpp.locate import Build
 _LOG_ERROR = 4
 
 
+def header_code(header: Path) -> str:
+    """Without comments. Strings are matched too, since one with a web address in it would look like a comment."""
+    text = header.read_text(encoding="utf-8-sig", errors="replace")
+    return re.sub(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', lambda match: match[1] or " ", text, flags=re.DOTALL)
+
+
 def read_header(header: Path) -> cffi.FFI:
     """Needs no compiler, and none of ggml's headers: `llama.h` takes only enums and pointers from them."""
     preprocessor = pcpp.Preprocessor()
     preprocessor.line_directive = None
-    text = header.read_text(encoding="utf-8-sig", errors="replace")
-    preprocessor.parse(re.sub(r"(?m)^\s*#\s*include.*$|//.*$", "", text))
+    preprocessor.parse(re.sub(r"(?m)^\s*#\s*include.*$", "", header_code(header)))
     output = io.StringIO()
     preprocessor.write(output)
     code = re.sub(r"\benum\s+gg(?:ml|uf)_\w+", "int", output.getvalue())

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kvcheck.cases.case import ContextOptions
-from kvcheck.errors import Unsupported
+from kvcheck.errors import Unsupported, UsageError
+from kvcheck.targets.llama_cpp.binding import header_code
 
 GGML_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
 
@@ -33,8 +34,9 @@ class Interface:
 
     @classmethod
     def of(cls, header: Path, ffi: Any) -> "Interface":
-        code = re.sub(r"//.*", "", header.read_text(encoding="utf-8", errors="replace"))
-        calls = set(re.findall(r"\b(llama_\w+)\s*\(", code))
+        calls = set(re.findall(r"\b(llama_\w+)\s*\(", header_code(header)))
+        if "llama_get_memory" not in calls:
+            raise UsageError(f"{header} is older than the llama_memory interface, which kvcheck drives")
         ops = tuple(op for op, needed in _CALLS.items() if calls.issuperset(needed))
         return cls(ops, frozenset(name for name, _ in ffi.typeof("struct llama_context_params").fields))
 

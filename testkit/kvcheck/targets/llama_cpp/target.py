@@ -49,8 +49,7 @@ class LlamaCppTarget:
             "kv_unified": (True, True, False),
         }
         if spec.attention:
-            quantisable = all(layer.key_width % 32 == layer.value_width % 32 == 0 for layer in spec.attention)
-            menu["cache_type"] = ("f32", "f32", "f32", "f32", "f16", *(("q8_0", "q8_0") if quantisable else ()))
+            menu["cache_type"] = ("f32", "f32", "f32", "f32", "f16", *(("q8_0", "q8_0") if _quantisable(model) else ()))
             menu["flash_attn"] = (False, False, False, True)
         if spec.windows:
             menu["swa_full"] = (False, False, True)
@@ -72,6 +71,8 @@ class LlamaCppTarget:
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
+        if options.cache_type == "q8_0" and not _quantisable(model):
+            raise Unsupported("llama.cpp quantises a cache in blocks of 32, which do not divide this model's heads")
         fields = self._interface.context_fields(options)
         return LlamaCppSession(self._library, self._loaded(model, self._offloaded(options)), model.n_vocab, fields)
 
@@ -110,6 +111,10 @@ class LlamaCppTarget:
                 raise Unsupported(f"llama.cpp does not load this {model.arch}: {' '.join(lib.errors[:1])}")
             self._models[model, n_gpu_layers] = loaded
         return self._models[model, n_gpu_layers]
+
+
+def _quantisable(model: AnyModel) -> bool:
+    return all(layer.key_width % 32 == layer.value_width % 32 == 0 for layer in model.memory_spec.attention)
 
 
 @functools.lru_cache(maxsize=_MOST_MODELS)

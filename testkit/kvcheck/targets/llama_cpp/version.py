@@ -16,7 +16,8 @@ def build_version(library: Path) -> str:
 def _clues(library: Path) -> Iterator[str]:
     folders = library.parents[:3]
     for record in (path for folder in folders for path in folder.glob("conda-meta/llama.cpp-*.json")):
-        if library.name in _text(record):  # else the library was built inside the environment, not installed by conda
+        # Else the library was built inside the environment, and is not the one that conda installed.
+        if library.relative_to(record.parents[1]).as_posix() in _text(record):
             yield record.name.split("-")[1]
     places = [folder / place for folder in folders[:2] for place in ("cmake/llama", "lib/cmake/llama", ".")]
     cmake = "".join(_text(place / "llama-config.cmake") for place in places)
