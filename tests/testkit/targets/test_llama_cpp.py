@@ -31,7 +31,9 @@ def assert_all_accepted(outcome):
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "mamba2", "granitehybrid"])
-@pytest.mark.parametrize("options", [{}, {"kv_unified": False, "n_ubatch": 3}, {"cache_type": "f16", "flash_attn": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"kv_unified": False, "n_ubatch": 3}, {"cache_type": "f16", "flash_attn": True}]
+)
 def test_plain_decoding_agrees_with_the_oracle(run, arch, options):
     both = Decode((Feed((0,), (9, 8)), Feed((1,), (7, 6, 5))))
     assert_all_accepted(run(arch, decode(20), decode(1), both, **options))
@@ -108,7 +110,7 @@ def test_a_model_that_the_build_cannot_load_is_skipped_with_its_reason():
             kvcheck.tiny_model("llama").save(path)
             path.write_bytes(path.read_bytes().replace(b"llama", b"lxama"))
 
-    with pytest.raises(kvcheck.Unsupported, match="does not load this unheard-of.*unknown model architecture"):
+    with pytest.raises(kvcheck.Unsupported, match=r"does not load this unheard-of.*unknown model architecture"):
         kvcheck.load_target("llama.cpp").open(Unknown(), ContextOptions())
 
 

@@ -53,7 +53,9 @@ def test_lib_names_a_prefix_a_source_tree_a_python_environment_or_the_library(ro
 
 def test_a_build_folder_outside_the_tree_uses_the_header_that_it_was_compiled_from(root):
     cache = f"llama.cpp_SOURCE_DIR:STATIC={root}/src\n"
-    put(root, {"out/bin/libllama.so": "", "out/CMakeCache.txt": cache, "src/include/llama.h": "", "include/llama.h": ""})
+    put(
+        root, {"out/bin/libllama.so": "", "out/CMakeCache.txt": cache, "src/include/llama.h": "", "include/llama.h": ""}
+    )
     assert find_build(str(root / "out")).header == root / "src/include/llama.h"
 
 
@@ -103,10 +105,18 @@ def cmake(number):
 @pytest.mark.parametrize(
     ("library", "files", "version"),
     [
-        ("lib", {"conda-meta/llama.cpp-8646-cpu_0.json": "lib/libllama.so", "lib/cmake/llama/llama-config.cmake": cmake(1)}, "8646"),
+        (
+            "lib",
+            {"conda-meta/llama.cpp-8646-cpu_0.json": "lib/libllama.so", "lib/cmake/llama/llama-config.cmake": cmake(1)},
+            "8646",
+        ),
         ("lib", {"lib/cmake/llama/llama-config.cmake": cmake(7001)}, "7001"),
         ("build/bin", {"build/llama-config.cmake": cmake(7002)}, "7002"),
-        ("build/bin", {"build/llama-config.cmake": cmake(7003), "conda-meta/llama.cpp-8646-cpu_0.json": "lib/libllama.so"}, "7003"),
+        (
+            "build/bin",
+            {"build/llama-config.cmake": cmake(7003), "conda-meta/llama.cpp-8646-cpu_0.json": "lib/libllama.so"},
+            "7003",
+        ),
         ("build/bin", {"build/llama-config.cmake": cmake(1)}, "commit-3c585b3"),
         ("llama_cpp/lib", {"llama_cpp_python-0.3.24.dist-info/METADATA": ""}, "llama-cpp-python-0.3.24"),
         ("lib", {}, "unknown"),
@@ -138,7 +148,9 @@ def test_what_a_build_lacks_is_neither_drawn_nor_sent(tmp_path):
     real = find_build()
     header = re.sub(r"\b(llama_memory_seq_div|swa_full)\b", r"\1_absent", real.header.read_text())
     put(tmp_path, {"include/llama.h": header})
-    (tmp_path / "lib").symlink_to(real.library.parent)
+    (tmp_path / "lib").mkdir()
+    for path in real.library.parent.iterdir():
+        (tmp_path / "lib" / path.name).symlink_to(path)
     target = kvcheck.load_target("llama.cpp", lib=tmp_path)
     capabilities = target.capabilities(kvcheck.tiny_model("gemma3"), kvcheck.ContextOptions())
     assert "seq_add" in capabilities.ops

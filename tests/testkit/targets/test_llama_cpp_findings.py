@@ -1,0 +1,143 @@
+"""The faults of the pinned build: each still shows, in kvcheck and in its own C program, and the fuzzer finds it."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import kvcheck
+from kvcheck import Case, ContextOptions, Decode, Feed, Kind, Load, Save, SeqAdd, SeqCp, SeqKeep, SeqRm
+from kvcheck.fuzz.known import load_known
+from kvcheck.fuzz.runner import Runner
+from kvcheck.targets.choice import TargetChoice
+
+pytestmark = pytest.mark.needs("llama.cpp")
+
+ROOT = Path(__file__).parents[3]
+FOLDER = ROOT / "findings" / "llama.cpp"
+KNOWN = ROOT / "known" / "llama.cpp-9222.toml"
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with Runner(TargetChoice("llama.cpp")) as runner:
+        yield runner
+
+
+@pytest.fixture
+def pinned(runner):
+    if runner.target.version != "9222":
+        pytest.skip(f"these are the faults of build 9222, and this is {runner.target.version}")
+    return runner
+
+
+def standalone(runner, case, outcome, folder):
+    command = runner.target.reproducer(case, outcome, folder).replace("cc ", "cc -Wall -Wextra -Werror ", 1)
+    environment = {**os.environ, "GGML_NO_BACKTRACE": "1"}
+    result = subprocess.run(
+        command, shell=True, cwd=folder, env=environment, capture_output=True, text=True, check=False
+    )
+    assert (folder / "repro").exists(), result.stderr
+    return result
+
+
+@pytest.mark.needs("cc")
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.json")), ids=lambda path: path.stem)
+def test_a_finding_still_fails_and_its_program_shows_it(pinned, tmp_path, path):
+    case = kvcheck.load_case(path)
+    outcome = pinned.run(case)
+    assert outcome.failure, outcome.unsupported
+    result = standalone(pinned, case, outcome, tmp_path)
+    if outcome.failure.kind is Kind.CRASH:
+        assert result.returncode not in (0, 1, 2)
+    else:
+        assert result.returncode == 1
+        shown_by = {Kind.WRONG_LOGITS: "distance(", Kind.WRONG_BOUNDS: "seq_pos_", Kind.WRONG_REFUSAL: "0"}
+        assert shown_by[outcome.failure.kind] in result.stdout.partition("FAULT")[2]
+    assert path.name in (ROOT / "docs" / "findings-llama-cpp.md").read_text()
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("older/*.json")), ids=lambda path: path.stem)
+def test_a_finding_in_an_older_build_is_fixed(pinned, path):
+    outcome = pinned.run(kvcheck.load_case(path))
+    assert outcome.failure is None
+    assert outcome.tally.n_decodes
+
+
+def decode(*tokens, seqs=(0,), **options):
+    return Decode((Feed(seqs, tokens),), **options)
+
+
+EVERY_CALL = (
+    Decode((Feed((0,), (3, 4, 5), 2), Feed((1,), (6, 7))), "last", interleave=True),
+    decode(8, 9, 10, logits="none"),
+    decode(-1),
+    SeqRm(0, 3, 5),
+    SeqAdd(0, -2, 5),
+    decode(11),
+    Save(0, 1),
+    Save(None),
+    SeqKeep(1),
+    Load(None),
+    kvcheck.Clear(),
+    Load(2, 1),
+    SeqCp(2, 3),
+    decode(12, seqs=(2, 3)),
+)
+
+
+@pytest.mark.needs("cc")
+@pytest.mark.parametrize(
+    ("case", "witnesses"),
+    [
+        (Case("llama", EVERY_CALL), {"the fresh context", "the reference"}),
+        (Case("llama", EVERY_CALL, self_replay=True), {"the fresh context"}),
+        (Case("mamba2", (decode(3, 4), SeqRm(0, 1), SeqCp(0, 1))), {"the fresh context"}),
+        (Case("gemma3", (decode(*range(99)),), context=ContextOptions(flash_attn=True)), {"the fresh context"}),
+    ],
+)
+def test_the_program_for_a_passing_case_exits_with_0(runner, tmp_path, case, witnesses):
+    outcome = runner.run(case)
+    assert (outcome.failure, outcome.unsupported) == (None, None)
+    result = standalone(runner, case, outcome, tmp_path / "a folder's name")
+    assert result.returncode == 0, result.stdout
+    assert {line.split(":")[0].removeprefix("distance from ") for line in result.stdout.splitlines()[:-1]} == witnesses
+
+
+@pytest.mark.needs("cc")
+def test_a_message_stays_a_comment_in_the_program(runner, tmp_path):
+    case = Case("llama", (decode(3),))
+    failure = kvcheck.Failure(Kind.EXCEPTION, "*/ one\n#error two\r#error three \\")
+    assert standalone(runner, case, kvcheck.Outcome(runner.run(case).steps, failure), tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "divide-rotates-backwards",
+        "snapshot-loses-shift",
+        "keep-spares-other-streams",
+        "quantised-shift-crashes",
+        "failed-load-leaves-cells",
+        "batch-loses-window",
+        "remove-all-aborts",
+    ],
+)
+def test_the_fuzzer_finds_a_fault_unaided_when_only_the_others_are_known(pinned, tmp_path, name):
+    case, others = kvcheck.load_case(FOLDER / f"{name}.json"), tmp_path / "others.toml"
+    (entry,) = [entry for entry in load_known(KNOWN) if entry.case == case]
+    parts = KNOWN.read_text().replace('"../', f'"{ROOT.as_posix()}/').split("[[finding]]")
+    others.write_text("[[finding]]".join(part for part in parts if f"/{name}.json" not in part))
+    (finding,) = kvcheck.find_faults("llama.cpp", case.arch, known=others, examples=2000, max_findings=1).findings
+    assert entry.pattern.fits(finding.case, finding.failure)
+    assert len(finding.case.ops) <= 6
+    if name == "remove-all-aborts":
+        assert "SIGABRT" in finding.failure.message
+        assert "GGML_ASSERT(" in finding.failure.details
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma3", "mamba2", "granitehybrid"])
+def test_a_run_with_the_known_findings_is_green(pinned, arch):
+    result = kvcheck.find_faults("llama.cpp", arch, known=KNOWN, examples=40)
+    assert (result.verdict, result.gone) == ("passed", [])
