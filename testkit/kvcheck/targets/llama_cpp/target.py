@@ -71,6 +71,10 @@ class LlamaCppTarget:
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
+        if isinstance(model, Model):
+            for name, value in model.architecture.llama_cpp_pins.items():
+                if getattr(model.hparams, name) != value:
+                    raise Unsupported(f"llama.cpp ignores this model's {name}: use --set {name}={value}")
         if options.cache_type == "q8_0" and not _quantisable(model):
             raise Unsupported("llama.cpp quantises a cache in blocks of 32, which do not divide this model's heads")
         fields = self._interface.context_fields(options)
