@@ -4,17 +4,14 @@ Recomputing a sequence's surviving tokens would be wrong: after a removal or a s
 it saw when it was decoded. So every token is computed once, into its record.
 """
 
-import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from kvcheck.oracle.eager import EagerGraph
 from kvcheck.oracle.history import Entry
 from kvengine import Model
-from kvengine.ext import Array, AttentionSpec, Graph, HostArray, Op, Recurrence, Rope
-
-_float64_weights: weakref.WeakKeyDictionary[Model, dict[str, HostArray]] = weakref.WeakKeyDictionary()
+from kvengine.ext import Array, AttentionSpec, HostArray, Recurrence, Rope
 
 
 def reference_logits(model: Model, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
@@ -22,20 +19,17 @@ def reference_logits(model: Model, past: Sequence[Entry], new: Sequence[Entry]) 
     return Reference(model, past, new).logits()
 
 
-class Reference(Graph):
+class Reference(EagerGraph):
     def __init__(self, model: Model, past: Sequence[Entry], new: Sequence[Entry]) -> None:
-        if model not in _float64_weights:
-            _float64_weights[model] = {name: array.astype(np.float64) for name, array in model.weights.items()}
-        self.model = model
+        super().__init__(model, [entry.record.token for entry in new], [entry.pos for entry in new])
         self.past = past
         self.new = new
-        self._weights = _float64_weights[model]
-        self._margins = np.full(len(new), min((entry.record.margin for entry in past[-1:]), default=np.inf))
 
     def logits(self) -> HostArray:
-        logits = np.asarray(self.model.architecture.build_graph(self, self.model.hparams))
-        for entry, margin in zip(self.new, np.minimum.accumulate(self._margins), strict=True):
-            entry.record.margin = float(margin)
+        logits = super().logits()
+        margin = self.past[-1].record.margin if self.past else np.inf
+        for entry, own in zip(self.new, self.margins.tolist(), strict=True):
+            entry.record.margin = margin = min(margin, own)
         return logits
 
     def attend(self, layer: int, q: Array, k: Array, v: Array, sinks: Array = None) -> Array:
@@ -60,28 +54,6 @@ class Reference(Graph):
             entry.record.states[key] = current
             outputs.append(output)
         return np.concatenate(outputs)
-
-    def apply(self, op: Op, *inputs: Array, **params: Any) -> Array:
-        out = np.empty(op.shape(*[x.shape for x in inputs]))
-        op.kernel(np, out, *inputs, **params)
-        if op.margin is not None:
-            self._margins = np.minimum(self._margins, op.margin(*inputs, **params))
-        return out
-
-    def weight(self, name: str) -> Array:
-        return self._weights[name]
-
-    def layers(self) -> Iterator[int]:
-        return iter(self.model.layers)
-
-    def tokens(self) -> Array:
-        return np.array([entry.record.token for entry in self.new])
-
-    def positions(self) -> Array:
-        return np.array([entry.pos for entry in self.new])
-
-    def outputs(self, x: Array) -> Array:
-        return x
 
 
 def attention(spec: AttentionSpec, q: HostArray, entries: Sequence[Entry], sinks: HostArray | None) -> HostArray:
