@@ -137,6 +137,40 @@ class Moves:
         end = self._dice.pick(self._positions) + 1
         return [SeqDiv(self._seq, 2, None, end), SeqAdd(self._seq, (end - 1) // 2 + 1 - end, end)]
 
+    def parallel_samples(self) -> list[Op]:
+        """Fork to some or all sequences and shift one of them, perhaps while an earlier shift is pending."""
+        others = [seq for seq in range(len(self._history.seqs)) if seq != self._seq]
+        others = others[:1] if self._dice.one_in(3) else others
+        pending = self.shift() if self._dice.one_in(2) else []
+        shift = SeqAdd(self._dice.pick((self._seq, *others)), self._dice.pick((1, 3)), self._dice.pick(self._positions))
+        return [*pending, *(SeqCp(self._seq, other) for other in others), shift]
+
+    def fragment(self) -> list[Op]:
+        """Leave scattered free cells, then need them all."""
+        holes = sorted({self._dice.pick(self._positions[:-1] or self._positions) for _ in range(2)})
+        n_free = room(self._history, [self._seq]) + len(holes)
+        return [*(SeqRm(self._seq, pos, pos + 1) for pos in holes), self._decode(self._seq, min(max(n_free, 1), 48))]
+
+    def overrun(self) -> list[Op]:
+        """Outrun a window-size cache, then look back at what it has let go."""
+        dice, history, options = self._dice, self._history, self._history.options
+        if not history.model.memory_spec.windows:
+            return self.speculate()
+        size = min(dice.pick(history.model.memory_spec.windows).size, 32)
+        cells = (size + options.n_rollback) * (options.n_seq_max if options.kv_unified else 1) + options.n_ubatch
+        n = max(min(cells + 1 + dice.below(size), room(history, [self._seq]) - 2, 100), 1)
+        end = history.seqs[self._seq].next_pos + n
+        back = max(end - 1 - dice.below(n + 1), 0)
+        looks: list[list[Op]] = [
+            [SeqRm(self._seq, back)],
+            [SeqCp(self._seq, self._other(), None, back)],
+            [SeqDiv(self._seq, dice.pick((2, 4)))],
+            [SeqDiv(self._seq, dice.pick((3, 8)))],
+            [SeqRm(self._seq, back, end - 1), SeqAdd(self._seq, back + 1 - end, end - 1)],
+            [self._decode(self._other(), size + 1)],
+        ]
+        return [self._decode(self._seq, n), *dice.pick(looks)]
+
     def _any_seq(self) -> int:
         return self._dice.below(len(self._history.seqs))
 
@@ -192,5 +226,8 @@ EDITS: tuple[tuple[Move, int], ...] = (
     (Moves.beam, 1),
     (Moves.swap_slot, 2),
     (Moves.self_extend, 1),
+    (Moves.parallel_samples, 3),
+    (Moves.fragment, 1),
+    (Moves.overrun, 4),
 )
 """Every move but a plain decode, with its weight."""

@@ -69,7 +69,7 @@ class Pattern:
     def of(cls, case: Case, failure: Failure, run: Callable[[Case], Outcome]) -> "Pattern":
         """For a shrunk case. Sizes are left out: they make a fault likelier, but rarely cause it."""
         when = {k: v for k, v in {**case.model, **case.context.changed()}.items() if isinstance(v, bool | str)}
-        when.pop("path", None)
+        when = {name: value for name, value in when.items() if name not in ("path", "like", "poison")}
         needed = (b for b in BATCHING if (split := unbatched(case, b)).ops != case.ops and not run(split).failure)
         loud = failure.kind in (Kind.CRASH, Kind.EXCEPTION)
         ops = tuple(name for name in map(label, case.ops) if name != Decode.name)

@@ -105,11 +105,12 @@ def _fewer_ops(case: Case, outcome: Outcome) -> Iterator[Case]:
 
 
 def _plainer_setup(case: Case, outcome: Outcome) -> Iterator[Case]:
+    # Poison stays: without it, a read of undefined memory may fail in this run and pass in the next.
     changed = case.context.changed()
-    yield replace(case, model={}, context=ContextOptions())
+    yield replace(case, model={}, context=ContextOptions(poison=case.context.poison))
     for name in case.model:
         yield replace(case, model={key: value for key, value in case.model.items() if key != name})
-    for name in changed:
+    for name in [name for name in changed if name != "poison"]:
         try:
             yield replace(case, context=ContextOptions(**{key: changed[key] for key in changed if key != name}))
         except EngineError:

@@ -1,13 +1,17 @@
 """Explaining wrong logits from the logits alone: try single edits of the history until one gives the same row."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from kvcheck.cases.ops import Decode, Op, SeqAdd, SeqDiv
 from kvcheck.oracle.distortion import Distortion, Key, distorted_logits, keys_of
 from kvcheck.oracle.history import Entry, History, Record, sees
+from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.tolerance import relative_errors
 from kvengine import Model
 from kvengine.ext import AttentionSpec, HostArray, Window
@@ -38,6 +42,9 @@ class WrongRow:
 
 def explain_row(model: Model, events: Sequence[Event], row: WrongRow) -> str:
     """`row` is the first wrong one of its sequence, in the last event. The tokens before it count as right."""
+    if not np.isfinite(row.got).all():
+        what = "contents" if model.memory_spec.attention else "state"
+        return f"Wrong {what}: the logits are not finite, so sequence {row.seq} may read memory that is unwritten or freed."
     suspects = _Suspects(model, events, row)
     deadline = time.monotonic() + _MOST_SECONDS
     for text, distortion in suspects.guesses():
@@ -55,6 +62,7 @@ class _Suspects:
     def __init__(self, model: Model, events: Sequence[Event], row: WrongRow) -> None:
         entries = events[-1].after.seqs[row.seq].entries
         self.past = entries[: entries.index(row.entry)]
+        self._model = model
         self._spec = model.memory_spec
         self._events = events
         self._seq = row.seq
@@ -104,6 +112,15 @@ class _Suspects:
             for record in reversed(self._seen):
                 text = f"Wrong state: {self._who} has the {what} from after {self._name(record)}."
                 yield text, Distortion(states=states, state_of=record)
+            for n, record in enumerate(self._padded, 1):
+                text = f"Wrong state: the {what} of {self._who} has taken in {n} more of token 0, as from padding."
+                yield text, Distortion(states=states, state_of=record)
+
+    @functools.cached_property
+    def _padded(self) -> list[Record]:
+        pads = [Entry(Record(0, 0), min(self._query + i, self._spec.n_positions - 1)) for i in range(8)]
+        reference_logits(self._model, self.past, pads)
+        return [pad.record for pad in pads]
 
     def _wrong_windows(self) -> Iterator[Guess]:
         for window in self._spec.windows:
@@ -143,6 +160,9 @@ class _Suspects:
             for i, key in enumerate(self._keys):
                 text = f"Wrong rotation: the key at position {key.pos} of {self._who} is turned as for {key.pos + turn}"
                 yield text, [*self._keys[:i], key._replace(turn=turn), *self._keys[i + 1 :]]
+        for pos in sorted({0, *(pos + i for _, pos, _ in self._seen.values() for i in (0, 1))})[:32] if ropes else ():
+            text = f"Wrong rotation: the new token of {self._who} is turned as for position {pos}, not {self._query}"
+            yield text, [key._replace(turn=self._query - pos) for key in self._keys]
 
     def _extra_tokens(self) -> Iterator[tuple[str, list[Key]]]:
         strangers = [record for record in reversed(self._seen) if record not in self._own]

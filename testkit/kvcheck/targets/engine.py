@@ -28,8 +28,8 @@ class EngineTarget:
         menu: dict[str, tuple[Any, ...]] = {
             "n_ctx": (64, 12, 16, 24, 32, 48, 64, 96, 128, 128, 128, 320),
             "n_seq_max": (3, 1, 2, 2, 3, 4),
-            "n_ubatch": (32, 1, 2, 3, 4, 8, 32),
-            "poison": (False, True),
+            "n_ubatch": (32, 1, 2, 3, 4, 4, 8, 8),
+            "poison": (False, True, True, True),
         }
         if spec.attention:
             menu |= {"kv_unified": (True, True, False), "cache_type": ("f32", "f32", "f32", "f32", "f16", "q8_0")}
