@@ -7,7 +7,8 @@ from typing import Any
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported
-from kvcheck.targets.mlx_lm.config import respell
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.targets.mlx_lm.folder import adapt_folder
 from kvcheck.targets.scripted.program import Dialect
 from kvcheck.targets.scripted.session import Cache, Row, ScriptedSession
 
@@ -16,7 +17,7 @@ GROUP_SIZE = 32
 
 _CACHE_CALLS = ("load_prompt_cache", "make_prompt_cache", "save_prompt_cache", "trim_prompt_cache")
 
-DIALECT = Dialect(
+_DIALECT = Dialect(
     imports={
         "copy": "import copy",
         "tempfile": "import tempfile",
@@ -30,13 +31,23 @@ DIALECT = Dialect(
     load="mx.set_default_device(mx.cpu)\nmx.disable_compile()\nmodel, _ = load_model(folder)",
     cacheless="model(mx.array([tokens]))[0]",
     to_numpy="np.array({})",
-    adapt=respell,
+    adapt=adapt_folder,
 )
 
 
+def dialect_for(model: AnyModel) -> Dialect:
+    """Layers share their keys only through the cache, so for such a model the plainest pass has an empty one."""
+    shares = any(layer.source is not None for layer in model.memory_spec.attention)
+    return (
+        replace(_DIALECT, cacheless="model(mx.array([tokens]), cache=make_prompt_cache(model))[0]")
+        if shares
+        else _DIALECT
+    )
+
+
 class MlxLmSession(ScriptedSession):
-    def __init__(self, model: Any, n_vocab: int, options: ContextOptions) -> None:
-        super().__init__(DIALECT, model, n_vocab, options)
+    def __init__(self, module: Any, model: AnyModel, options: ContextOptions) -> None:
+        super().__init__(dialect_for(model), module, model.n_vocab, options)
         layers = self.program.ask("make_prompt_cache(model)")
         parts = [part for layer in layers for part in getattr(layer, "caches", [layer])]
         self._quantised = options.cache_type == "q8_0"

@@ -7,7 +7,7 @@ from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.tolerance import Arithmetic
-from kvcheck.targets.mlx_lm.session import DIALECT, GROUP_SIZE, MlxLmSession
+from kvcheck.targets.mlx_lm.session import GROUP_SIZE, MlxLmSession, dialect_for
 from kvcheck.targets.protocol import Capabilities, Rule
 from kvcheck.targets.scripted.program import Program
 from kvcheck.targets.scripted.rules import OPS, PRECONDITIONS, rewinds_lossy_cache
@@ -44,14 +44,15 @@ class MlxLmTarget(ScriptedTarget):
         self._check_cache(options)
         if options.cache_type == "f16":
             raise Unsupported("mlx-lm keeps a cache in the model's own number format, or quantised")
-        return MlxLmSession(_loaded(model), model.n_vocab, options)
+        return MlxLmSession(_loaded(model), model, options)
 
 
 @functools.lru_cache(maxsize=MOST_MODELS)
 def _loaded(model: AnyModel) -> Any:
-    module = load(DIALECT, model)
+    dialect = dialect_for(model)
+    module = load(dialect, model)
     try:
-        Program(DIALECT, model=module).array(DIALECT.cacheless, tokens=[1, 2, 3])
+        Program(dialect, model=module).array(dialect.cacheless, tokens=[1, 2, 3])
     except Exception as error:
         raise Unsupported(f"this {model.arch} fails without any cache: {summary(error)}") from None
     return module

@@ -33,7 +33,7 @@ class Dialect:
 
 _CHECK = '''\
 def check(logits, tokens):
-    """The logits must be the last rows of one pass over all the tokens, without a cache."""
+    """The logits must be the last rows of a single pass over all the tokens."""
     got, wanted = {got}, {wanted}[-len(logits) :]
     error = np.max(np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1))
     assert error <= {tolerance:.2g}, f"the logits are off by {{error:.2g}} (relative L2 distance)"
