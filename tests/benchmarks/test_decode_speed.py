@@ -45,7 +45,7 @@ def llama_cpp_steps(model):
 
     def prepare():
         session.clear()
-        session.decode(Batch(PROMPT, [(0,)] * n, range(n), [True] * n))
+        session.decode(Batch(PROMPT, [(0,)] * n, list(range(n)), [True] * n))
 
     return prepare, lambda i: session.decode(Batch([5], [(0,)], [n + i], [True]))
 

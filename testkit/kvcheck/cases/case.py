@@ -35,6 +35,8 @@ class ContextOptions(MemoryOptions):
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
 
 
+PATH_SETTINGS = ("path", "like")
+"""The model settings whose values are paths."""
 OPTION_NAMES = tuple(option.name for option in dataclasses.fields(ContextOptions))
 
 

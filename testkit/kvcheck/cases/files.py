@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions
+from kvcheck.cases.case import OPTION_NAMES, PATH_SETTINGS, Case, ContextOptions
 from kvcheck.cases.ops import OPS, Decode, Feed, Load, Op, Save
 from kvcheck.cases.text_files import read_text
 from kvcheck.errors import CaseError
@@ -187,4 +187,4 @@ def _lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _lower_values(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v.strip().lower() if isinstance(v, str) and k not in ("path", "like") else v for k, v in data.items()}
+    return {k: v.strip().lower() if isinstance(v, str) and k not in PATH_SETTINGS else v for k, v in data.items()}

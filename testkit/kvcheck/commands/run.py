@@ -79,6 +79,8 @@ def main(
                 with progress(console, [search.result for search in group], options.n_cases) as update:
                     for result in take_turns(group, time and time * len(group) / len(searches)):
                         update(result)
+                for search in group:
+                    search.measure_bluntness()
         except KeyboardInterrupt:
             interrupted = True
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from kvcheck.cases.case import PATH_SETTINGS
 from kvcheck.errors import UsageError
 
 
@@ -18,9 +19,8 @@ def split_pairs(pairs: list[str] | None, flag: str) -> dict[str, str]:
 
 def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
     """A value is JSON, numbers joined by commas, or a word."""
-    settings = {
-        key.lower().replace("-", "_"): _value(text.lower()) for key, text in split_pairs(pairs, "--set").items()
-    }
+    texts = {key.lower().replace("-", "_"): text for key, text in split_pairs(pairs, "--set").items()}
+    settings = {key: text if key in PATH_SETTINGS else _value(text.lower()) for key, text in texts.items()}
     if "arch" in settings:
         raise UsageError("the architecture is an argument of its own, and not for --set")
     return settings

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvcheck.cases.case import Case
+from kvcheck.cases.case import PATH_SETTINGS, Case
 from kvcheck.cases.ops import OPS, Decode, Feed, Load, Op, Save, SeqRm, wants_logits
 from kvcheck.cases.outcome import Failure, Kind, Outcome
 
@@ -68,8 +68,12 @@ class Pattern:
     @classmethod
     def of(cls, case: Case, failure: Failure, run: Callable[[Case], Outcome]) -> "Pattern":
         """For a shrunk case. Sizes are left out: they make a fault likelier, but rarely cause it."""
-        when = {k: v for k, v in {**case.model, **case.context.changed()}.items() if isinstance(v, bool | str)}
-        when = {name: value for name, value in when.items() if name not in ("path", "like", "poison")}
+        when: dict[str, Any] = {
+            k: v for k, v in {**case.model, **case.context.changed()}.items() if isinstance(v, bool | str)
+        }
+        when = {name: value for name, value in when.items() if name not in (*PATH_SETTINGS, "poison")}
+        if case.context.n_ubatch == 1:  # a switch in effect: engines have another path for one token
+            when["n_ubatch"] = 1
         needed = (b for b in BATCHING if (split := unbatched(case, b)).ops != case.ops and not run(split).failure)
         loud = failure.kind in (Kind.CRASH, Kind.EXCEPTION)
         ops = tuple(name for name in map(label, case.ops) if name != Decode.name)

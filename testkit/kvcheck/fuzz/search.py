@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,9 @@ from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink
 from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
 from kvcheck.models.catalogue import build_model
+from kvcheck.oracle.history import History
+from kvcheck.oracle.sensitivity import sensitivity
+from kvcheck.oracle.tolerance import tolerance
 from kvengine import Model
 
 EXAMPLES = 100
@@ -78,6 +82,8 @@ class Result:
     """The known findings that apply, and how many cases ran into each."""
     gone: list[Known] = field(default_factory=list)
     """The known findings whose own case now passes."""
+    blunt: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By cache type: the smallest faults whose typical effect is under its tolerance. See `measure_bluntness`."""
     unsupported: Counter[str] = field(default_factory=Counter)
     """The cases that the target could not run, by reason."""
 
@@ -124,6 +130,20 @@ class Search:
             self.result.findings.append(Finding(case, outcome, Pattern.of(case, outcome.failure, self._runner.run)))
         self._count(outcome)
         return outcome
+
+    def measure_bluntness(self) -> None:
+        hparams, given = split_settings(self._options.fixed)
+        model, target = build_model(self.result.arch, hparams), self._runner.target
+        if not isinstance(model, Model):
+            return
+        effects = {fault: statistics.median(sizes) for fault, sizes in sensitivity(model, probes=(1,)).items()}
+        drawn = target.capabilities(model, ContextOptions()).options.get("cache_type", ("f32",))
+        for cache_type in dict.fromkeys([given["cache_type"]] if "cache_type" in given else drawn):
+            options = ContextOptions(**{**given, "cache_type": cache_type})
+            history = History.empty(model, options)
+            allowed = tolerance(history, history.seqs[0], target.capabilities(model, options).arithmetic)
+            if hidden := tuple(fault for fault, effect in effects.items() if effect < allowed):
+                self.result.blunt[cache_type] = hidden
 
     def _confirm_known(self) -> None:
         for entry in self._known:

@@ -16,10 +16,10 @@ from numpy.typing import ArrayLike
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import Decode, Op
 from kvcheck.errors import Unsupported, UsageError
-from kvcheck.fuzz.replay_script import Script, decode_of, moved, net_edits, with_fillers
 from kvcheck.oracle import history
 from kvcheck.oracle.contract import Duty, judge
 from kvcheck.oracle.history import Entry, History, Record
+from kvcheck.oracle.replay_script import Script, decode_of, moved, net_edits, with_fillers
 from kvcheck.oracle.tolerance import relative_errors, tolerance
 from kvcheck.targets.driver import Driver
 from kvcheck.targets.protocol import Target

@@ -44,7 +44,7 @@ def explain_row(model: Model, events: Sequence[Event], row: WrongRow) -> str:
     """`row` is the first wrong one of its sequence, in the last event. The tokens before it count as right."""
     if not np.isfinite(row.got).all():
         what = "contents" if model.memory_spec.attention else "state"
-        return f"Wrong {what}: the logits are not finite, so sequence {row.seq} may read memory that is unwritten or freed."
+        return f"Wrong {what}: the logits are not finite, as if sequence {row.seq} read unwritten or freed memory."
     suspects = _Suspects(model, events, row)
     deadline = time.monotonic() + _MOST_SECONDS
     for text, distortion in suspects.guesses():

@@ -27,6 +27,7 @@ def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> f
     attention = history.model.memory_spec.attention
     cache = ROUNDING[history.options.cache_type if attention else "f32"]
     allowed = max(cache * math.sqrt(1 + sequence.n_shifts / 4), ROUNDING[arithmetic.rounding])
+    allowed = max(allowed, ROUNDING[getattr(history.model, "rounding", "f32")])  # of a model with narrow weights
     if arithmetic.f32_angles and any(spec.rope for spec in attention):
         allowed += sequence.peak * 2.0**-22
     return allowed

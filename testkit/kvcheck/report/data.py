@@ -32,7 +32,7 @@ def as_json(report: Report) -> str:
 
 
 def _result(result: Result) -> dict[str, Any]:
-    names = ("arch", "memory", "oracle", "verdict", "n_cases", "seconds", "reached", "unsupported")
+    names = ("arch", "memory", "oracle", "verdict", "n_cases", "seconds", "reached", "blunt", "unsupported")
     return {name: getattr(result, name) for name in names} | dataclasses.asdict(result.tally)
 
 

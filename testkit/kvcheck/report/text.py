@@ -75,6 +75,11 @@ def describe_notes(report: Report) -> list[str]:
         lines += [f"{result.arch}: {count} cases skipped: {reason}" for reason, count in result.unsupported.items()]
         if result.tally.n_near_ties:
             lines.append(f"{result.arch}: {result.tally.n_near_ties} rows of logits skipped: experts nearly tied")
+    blunt: dict[str, list[str]] = {}
+    for result in report.results:
+        for cache_type, faults in result.blunt.items():
+            blunt.setdefault(f"{cache_type} is too blunt to show {', or '.join(faults)}", []).append(result.arch)
+    lines += [f"{', '.join(archs)}: {text}" for text, archs in blunt.items()]
     if weaker := [result.arch for result in report.results if result.oracle != "exact"]:
         lines.append(f"judged by self-replay, which is weaker than the exact oracle: {', '.join(weaker)}")
     return lines + ["interrupted: these are the results so far"] * report.interrupted

@@ -1,9 +1,9 @@
 """What a reproducer holds a row of logits against: llama.cpp by a simpler route, and the exact oracle."""
 
 from kvcheck.cases.ops import Decode
-from kvcheck.fuzz.replay_script import Script, moved, net_edits
 from kvcheck.oracle.history import Entry, History, Record
 from kvcheck.oracle.reference import reference_logits
+from kvcheck.oracle.replay_script import Script, moved, net_edits
 from kvengine import Model
 from kvengine.ext import HostArray, MemorySpec
 
