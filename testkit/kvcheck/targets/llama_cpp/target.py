@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +68,14 @@ class LlamaCppTarget:
             quirks=QUIRKS,
             refusals=REFUSALS,
             asks_pos_min=True,
+            hparams=_pins(model),
             arithmetic=arithmetic,
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
-        if isinstance(model, Model):
-            for name, value in model.architecture.llama_cpp_pins.items():
-                if getattr(model.hparams, name) != value:
-                    raise Unsupported(f"llama.cpp ignores this model's {name}: use --set {name}={value}")
+        for name, value in _pins(model).items():
+            if isinstance(model, Model) and getattr(model.hparams, name) != value:
+                raise Unsupported(f"llama.cpp takes {name} to be {value}, whatever the model says")
         if options.cache_type == "q8_0" and not _quantisable(model):
             raise Unsupported("llama.cpp quantises a cache in blocks of 32, which do not divide this model's heads")
         fields = self._interface.context_fields(options)
@@ -115,6 +116,10 @@ class LlamaCppTarget:
                 raise Unsupported(f"llama.cpp does not load this {model.arch}: {' '.join(lib.errors[:1])}")
             self._models[model, n_gpu_layers] = loaded
         return self._models[model, n_gpu_layers]
+
+
+def _pins(model: AnyModel) -> Mapping[str, Any]:
+    return model.architecture.llama_cpp_pins if isinstance(model, Model) else {}
 
 
 def _quantisable(model: AnyModel) -> bool:
