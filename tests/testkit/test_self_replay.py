@@ -1,11 +1,8 @@
-import dataclasses
-
 import pytest
 
 import kvcheck
 import kvengine
 from kvcheck import Case, Decode, Feed, Kind, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqRm
-from kvcheck.fuzz.strategies import cases, draw
 
 PROMPT = Decode((Feed((0,), (5, 6, 7, 8, 9, 10)),))
 
@@ -63,11 +60,8 @@ def lossy(name, when=lambda session: True):
     ("arch", "fixed"), [("llama", {}), ("llama", {"n_layer": 1}), ("gemma3", {}), ("mamba2", {}), ("granitehybrid", {})]
 )
 def test_the_engine_raises_no_alarm(arch, fixed):
-    target = kvcheck.EngineTarget()
-    for case in draw(cases(target, arch, fixed), 15, seed=0):
-        outcome = kvcheck.run_case(target, dataclasses.replace(case, self_replay=True))
-        assert (outcome.failure, outcome.unsupported) == (None, None)
-        assert outcome.tally.n_decodes
+    result = kvcheck.find_faults("engine", arch, self_replay=True, examples=15, **fixed)
+    assert (result.oracle, result.verdict, dict(result.unsupported)) == ("self-replay", "passed", {})
 
 
 def second_in_a_row(session):
@@ -125,5 +119,6 @@ def test_the_reference_stays_inside_the_preconditions():
 def test_a_long_history_is_continued_and_every_session_is_closed():
     target = Wrapped()
     assert run(target, Decode((Feed((0,), (7,) * 100),)), *[Decode((Feed((0,), (3,)),))] * 50).failure is None
-    assert sum(len(arguments[0].tokens) for session in target.opened[1:] for _, arguments in session.log) == 153
+    own, *replayed = (sum(len(arguments[0].tokens) for _, arguments in session.log) for session in target.opened)
+    assert sum(replayed) == own
     assert all(session.closed for session in target.opened)

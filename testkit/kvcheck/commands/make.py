@@ -5,7 +5,9 @@ from pathlib import Path
 from kvcheck.commands import PASSED
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
-from kvcheck.models.tiny import tiny_model
+from kvcheck.models.catalogue import arch_like, build_model, settings_for
+from kvcheck.models.long_tail.writing import format_of
+from kvengine import Model
 
 
 def main(
@@ -18,10 +20,21 @@ def main(
     seed: int,
     dtype: str,
 ) -> int:
-    if arch is None or like is not None:
-        raise UsageError("name an architecture")
-    model = tiny_model(arch, **{"seed": seed, **parse_settings(settings)})
+    """`lib` is already in $KVCHECK_LLAMA_CPP."""
+    values = {"seed": seed, **parse_settings(settings), **({"like": str(like)} if like else {})}
+    if (arch is None) == ("like" not in values):
+        raise UsageError("name an architecture, or give --like with a config.json or a GGUF file, but not both")
+    source = Path(str(values.get("like", "")))
+    if "like" in values and output.resolve() in (source.resolve(), source.resolve().parent):
+        raise UsageError(f"writing to {output} would replace {source}; give another --output")
+    values = settings_for(arch or "", values, format_of(output))
+    model = build_model(arch or arch_like(source), values)
     model.save(output, dtype=dtype.lower())
-    n_weights = sum(array.size for array in model.weights.values())
-    print(f"wrote {output}: {model.arch}, {model.memory_spec.kind} memory, {n_weights:,} weights")
+    if isinstance(model, Model):
+        size = f"{sum(array.size for array in model.weights.values()):,} weights"
+    else:
+        size = (
+            f"{sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output])) / 1e6:.1f} MB"
+        )
+    print(f"wrote {output}: {model.arch}, {model.memory_spec.kind} memory, {size}")
     return PASSED

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.ops import Op
+from kvcheck.errors import Unsupported
 from kvcheck.fuzz.self_replay import SelfReplayOracle
 from kvcheck.oracle.history import Entry, History
 from kvcheck.oracle.reference import reference_logits
@@ -42,6 +43,8 @@ class ExactOracle:
 
 def oracle_for(target: Target, case: Case) -> Oracle:
     model = case.build_model()
+    if reason := getattr(model, "unfit", None):
+        raise Unsupported(f"{model.arch} cannot be judged, as {reason}")
     if case.self_replay or not isinstance(model, Model):
         return SelfReplayOracle(target, case)
     return ExactOracle(model)
