@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcheck.models.long_tail.gguf_header import Header, read_gguf_header
 from kvcheck.models.long_tail.gguf_library import HOW_TO_GET, ask_llama_cpp, find_library
-from kvcheck.models.long_tail.gguf_recipes import NOT_CAUSAL, on_request, recipe
+from kvcheck.models.long_tail.gguf_recipes import NOT_CAUSAL, UNFIT, on_request, recipe
 from kvcheck.models.long_tail.gguf_shrink import shrunk_header
 from kvcheck.models.long_tail.gguf_writer import write_gguf
 from kvcheck.models.long_tail.settings import matched, require_counts
@@ -46,7 +46,7 @@ class _GgufModel:
         table = any("GELU" in op or "GEGLU" in op for op in observed.get("ops", ()))  # it is one of half precision
         self.rounding = "f16" if table and header.rounding == "f32" else header.rounding
         """The narrowest format that llama.cpp passes its activations through."""
-        self.unfit = NOT_CAUSAL.get(self.arch)
+        self.unfit = UNFIT.get(self.arch)
         """Why its cache cannot be judged, if it cannot."""
         if header.metadata.get("attention.causal") is False:
             self.unfit = "its metadata asks for attention that is not causal"

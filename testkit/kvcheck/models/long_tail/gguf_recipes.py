@@ -16,6 +16,10 @@ NOT_CAUSAL = {
     "gptj": "llama.cpp has its name, and no implementation",
 }
 
+UNFIT = NOT_CAUSAL | {"chameleon": "most of its logits are masked with -FLT_MAX, which hides any error in the rest"}
+RWKV_WIDTHS = {"wkv.head_size": 64, "embedding_length": 128}
+"""ggml's RWKV-7 kernel takes a head in whole vector steps, and writes past the end of a narrower one."""
+
 _EXPERTS = {
     "expert_count": N_EXPERT,
     "expert_used_count": N_EXPERT,
@@ -68,6 +72,7 @@ _TRAITS: tuple[tuple[str, Mapping[str, Any]], ...] = (
     ("dots1 minimax-m2 smallthinker", {"expert_gating_func": 2}),
     ("paddleocr", {"rope.dimension_sections": [4, 2, 2, 0]}),
     ("plamo2", {"ssm.group_count": 0}),
+    ("arwkv7 rwkv7", RWKV_WIDTHS),
     ("rwkv7", {"attention.gate_lora_rank": 16}),
     ("chameleon", {"vocab_size": 8224}),  # its graph masks a fixed range of image tokens
     ("mpt jais", {"attention.max_alibi_bias": 8.0}),

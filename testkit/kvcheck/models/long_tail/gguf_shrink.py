@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvcheck.models.long_tail.gguf_header import Header
+from kvcheck.models.long_tail.gguf_recipes import RWKV_WIDTHS
 from kvcheck.models.long_tail.gguf_shapes import reshaped
 from kvcheck.models.long_tail.sizes import (
     HEAD_WIDTH,
@@ -26,7 +27,7 @@ _CEILINGS = {
     r"expert_.*feed_forward_length": 32,
     r"feed_forward_length": 64,
     r".*_lora_rank|.*_extra_dim|embedding_length_per_layer_input|moe_latent_size": 16,
-    r"ssm\.state_size|wkv\.head_size|kda\.head_dim": HEAD_WIDTH,
+    r"ssm\.state_size|kda\.head_dim": HEAD_WIDTH,
     r"attention\.(indexer\.key_length|(key|value)_length(_swa|_mla)?)": HEAD_WIDTH,
     r"ssm\.time_step_rank|attention\.indexer\.head_count": 4,
     r"ssm\.group_count": 2,
@@ -110,6 +111,8 @@ def _widths(old: Mapping[str, Any], new: Mapping[str, Any], given: Mapping[str, 
         widths["attention.key_length_mla"] = HEAD_WIDTH + n_rotated
     if "full_attention_interval" in old:  # a gated delta rule, whose heads are as wide as its state
         widths["ssm.inner_size"] = new["ssm.time_step_rank"] * new["ssm.state_size"]
+    if "wkv.head_size" in old:
+        widths |= RWKV_WIDTHS
     widths["rope.dimension_sections"] = [*(len(range(i, n_rotated // 2, 3)) for i in range(3)), 0]
     return widths
 
