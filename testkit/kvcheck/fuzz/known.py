@@ -1,5 +1,6 @@
 """Known-findings files: TOML that lists accepted findings, so that CI is red only on new ones."""
 
+import dataclasses
 import json
 import os
 import tomllib
@@ -9,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import Case
+from kvcheck.cases.case import OPTION_NAMES, Case
 from kvcheck.cases.files import format_case, load_case, parse_case
 from kvcheck.cases.outcome import Kind
 from kvcheck.cases.text_files import read_text
@@ -19,7 +20,7 @@ from kvcheck.fuzz.patterns import BATCHING, LABELS, Pattern
 from kvcheck.models.catalogue import canonical_name
 from kvcheck.targets.protocol import Target, version_of
 from kvengine import ModelError
-from kvengine.ext import staged, unknown
+from kvengine.ext import architectures, staged, unknown
 
 FORMAT = 1
 _REQUIRED = ("target", "arch", "kind", "reason")
@@ -120,12 +121,22 @@ def _entry(data: Any, folder: Path) -> Known:
             if word not in choices:
                 raise UsageError(unknown(what, word, choices))
     when = {k: _lowered(v) for k, v in _table(data.get("when", {}), '"when"', None).items()}
+    _check_settings(when, _words(data, "arch"))
     kinds = frozenset(map(Kind, _words(data, "kind")))
     pattern = Pattern(kinds, ops, when, batching[0] if batching else None, data.get("message", ""))
     text = data.get("case", "").strip()
     case = parse_case(text) if text.startswith("{") else load_case(folder / text) if text else None
     versions = _words(data, "version") or ("*",)
     return Known(_words(data, "target")[0], versions, _words(data, "arch"), pattern, data["reason"].strip(), case)
+
+
+def _check_settings(when: dict[str, Any], archs: Sequence[str]) -> None:
+    """A long-tail model's settings are its config's keys, which cannot be known here."""
+    exact = {a.name: a for a in architectures()}
+    if all("*" in arch or arch in exact for arch in archs):
+        hparams = {field.name for a in exact.values() for field in dataclasses.fields(a.hparams)}
+        for name in when.keys() - {*OPTION_NAMES, *hparams, "seed", "format"}:
+            raise UsageError(unknown("option or hyperparameter", name, {*OPTION_NAMES, *hparams}))
 
 
 def _table(data: Any, what: str, keys: Sequence[str] | None) -> dict[str, Any]:

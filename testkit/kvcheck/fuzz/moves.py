@@ -163,6 +163,8 @@ class Moves:
         back = max(end - 1 - dice.below(n + 1), 0)
         looks: list[list[Op]] = [
             [SeqRm(self._seq, back)],
+            [SeqRm(self._seq, back)],
+            [SeqRm(self._seq, max(end - size - 1, 1))],
             [SeqCp(self._seq, self._other(), None, back)],
             [SeqDiv(self._seq, dice.pick((2, 4)))],
             [SeqDiv(self._seq, dice.pick((3, 8)))],

@@ -34,7 +34,8 @@ class EngineTarget:
         if spec.attention:
             menu |= {"kv_unified": (True, True, False), "cache_type": ("f32", "f32", "f32", "f32", "f16", "q8_0")}
         if spec.windows:
-            menu["swa_full"] = (False, False, True)
+            menu["swa_full"] = (False, False, False, True)
+            menu["n_ctx"] += (96,) * 6  # a window cache evicts only where the full one is larger
         if spec.windows or spec.states:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":

@@ -1,0 +1,106 @@
+import inspect
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from kvengine import BackendError
+from kvengine.ext import SIMULATED_FUNCTIONS, SIMULATED_METHODS, get_backend, simulated_backend, to_backend
+
+HOST = np.ones(3, np.float32)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda xp, x: x + HOST,
+        lambda xp, x: HOST + x,
+        lambda xp, x: xp.add(x, x, out=HOST.copy()),
+        lambda xp, x: xp.concatenate((x, HOST)),
+        lambda xp, x: xp.exp(HOST),
+        lambda xp, x: np.exp(x),
+        lambda xp, x: np.sum(x),
+        lambda xp, x: np.asarray(x),
+        lambda xp, x: float(x.sum()),
+        lambda xp, x: bool(x[0] > 0),
+        lambda xp, x: list(x),
+        lambda xp, x: x[np.arange(2)],
+        lambda xp, x: x[[0, 1]],
+        lambda xp, x: x[x > 0],
+        lambda xp, x: x.__setitem__(slice(None), HOST),
+        lambda xp, x: x + to_backend(simulated_backend("other"), HOST),
+        lambda xp, x: xp.add(x, x, where=True),
+        lambda xp, x: x.sum(initial=1),
+        lambda xp, x: x[::2].set(HOST[:2]),
+    ],
+)
+def test_the_simulated_device_refuses_mixing_and_implicit_transfers(misuse):
+    device = simulated_backend()
+    with pytest.raises(BackendError):
+        misuse(device.xp, to_backend(device, HOST))
+
+
+def test_the_simulated_device_has_its_own_buffers_and_counts_work():
+    device, values = simulated_backend(), HOST.copy()
+    x = to_backend(device, values)
+    values[:] = 7
+    assert device.download((x.reshape(3, 1)[1:] * 2).sum()) == 4
+    used = device.traffic()
+    assert (used.launches, used.uploads, used.downloads) == (2, 1, 1)
+    assert not hasattr(device.xp, "einsum")
+
+
+def parameters(function):
+    """Cython puts a method's signature at the start of its docstring."""
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return re.findall(r"(\w+)(?:=[^,]*)?(?:,|$)", re.search(r"\((.*)\)", function.__doc__)[1])
+
+
+@pytest.mark.needs("cupy")
+def test_cupy_has_every_simulated_function_and_argument():
+    import cupy
+
+    for name, (n_positional, keywords) in SIMULATED_FUNCTIONS.items():
+        function = getattr(cupy, name)
+        if isinstance(function, cupy.ufunc):
+            assert (function.nin, keywords) == (n_positional, ("out",)), name
+        elif name == "matmul":  # a generalised ufunc, whose arguments are in its docs only
+            assert "out" in function.__doc__
+        else:
+            assert set(keywords) <= set(parameters(function)[n_positional:]), name
+    for name, (_, keywords) in SIMULATED_METHODS.items():
+        assert set(keywords) <= set(parameters(getattr(cupy.ndarray, name))), name
+    array = to_backend(simulated_backend(), HOST)
+    public = {
+        name
+        for name in vars(type(array))
+        if name not in vars(object) and name[:2] == "__" and callable(getattr(array, name, None))
+    }
+    assert {"get", "set", "T", "nbytes", *public} - set(dir(cupy.ndarray)) <= {"__getattr__", "__index__"}
+
+
+def test_cuda_without_cupy_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(BackendError, match=r"needs CuPy, which is missing.*pip install '\.\[cuda12\]'"):
+        get_backend("cuda")
+
+
+@pytest.mark.needs("cupy")
+def test_cuda_without_a_device_says_so(monkeypatch):
+    import cupy
+
+    def no_device():
+        raise cupy.cuda.runtime.CUDARuntimeError(100)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", no_device)
+    with pytest.raises(BackendError, match="a CUDA device is missing"):
+        get_backend("cuda")
+
+
+def test_tf32_is_refused(monkeypatch):
+    monkeypatch.setenv("CUPY_TF32", "1")
+    with pytest.raises(BackendError, match="CUPY_TF32"):
+        get_backend("cuda")

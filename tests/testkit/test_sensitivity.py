@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+
+import kvcheck
+from kvcheck.oracle.tolerance import ROUNDING
+from kvengine import Model
+from kvengine.ext import architectures
+
+
+@pytest.mark.parametrize("arch", [architecture.name for architecture in architectures()])
+def test_the_smallest_faults_stand_a_hundred_times_above_the_tolerance(arch):
+    effects = kvcheck.sensitivity(kvcheck.tiny_model(arch))
+    everywhere = np.concatenate(list(effects.values()))
+    assert np.mean(everywhere >= 100 * ROUNDING["f32"]) >= 0.95, {fault: min(sizes) for fault, sizes in effects.items()}
+
+
+def test_the_usual_faint_weights_would_hide_them():
+    model, rng = kvcheck.tiny_model("llama"), np.random.default_rng(0)
+    faint = Model(model.architecture, model.hparams, lambda weight: rng.normal(0, 0.01, weight.shape))
+    assert max(kvcheck.sensitivity(faint)["one position off"]) < ROUNDING["f32"]
