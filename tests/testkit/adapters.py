@@ -33,7 +33,7 @@ class TwoFaults(DivideDoesNothingRight):
 
     def damage(self, session):
         super().damage(session)
-        session.seq_keep = lambda seq: session.bounds(seq)
+        session.seq_keep = session.bounds
 
 
 class WrongAfterCopyToo(DivideDoesNothingRight):

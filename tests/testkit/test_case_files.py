@@ -11,7 +11,9 @@ from kvcheck import CaseError, EngineTarget, format_case, load_case, parse_case
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "case-format-1.json"
 TEXT = SAMPLE.read_text(encoding="utf-8")
-QUICK = settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+QUICK = settings(
+    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 
 
 @QUICK

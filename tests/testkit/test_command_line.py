@@ -137,7 +137,12 @@ def test_the_node_list_shows_splits_copies_and_reasons(kvcheck):
     rows = [re.split(r" {2,}", line) for line in lines]
     assert rows[0] == ["split", "node", "op", "shape", "backend", "buffer", "why here"]
     assert {match[1] for line in lines if (match := re.search(r"blk\.(\d+)", line))} == {"0", "1", "5"}
-    assert next(row for row in rows if row[0] == "1")[1:5] == ["blk.1.add-2@simulated", "copy", "tokens x 64", "simulated"]
+    assert next(row for row in rows if row[0] == "1")[1:5] == [
+        "blk.1.add-2@simulated",
+        "copy",
+        "tokens x 64",
+        "simulated",
+    ]
     assert ["0", "blk.0.store", "store (in place)", "64 x 2 x 16", "cpu", "swa", "writes blk.0.cache_k"] in rows
 
 
@@ -150,7 +155,11 @@ def test_the_graph_of_a_file_is_that_of_its_model(kvcheck):
 def test_the_picture_has_a_cluster_for_each_split_and_draws_copies(kvcheck):
     assert kvcheck("graph llama --backend simulated --pin 'blk.1.ffn_up=cpu' -o x.svg").exit_code == 0
     texts = [text.text for text in ElementTree.parse("x.svg").iterfind(".//{*}text")]
-    assert [text for text in texts if text.startswith("split")] == ["split 0: simulated", "split 1: cpu", "split 2: simulated"]
+    assert [text for text in texts if text.startswith("split")] == [
+        "split 0: simulated",
+        "split 1: cpu",
+        "split 2: simulated",
+    ]
     assert {"blk.1.ffn_up.weight@cpu", "legend", "view: not executed", "buffer: kv", "backend: cpu"} <= set(texts)
 
 
@@ -169,7 +178,17 @@ def test_a_backends_name_stays_text_in_the_picture():
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
 def test_ctrl_c_keeps_the_results_and_leaves_no_worker(tmp_path):
     note = tmp_path / "pid"
-    command = [sys.executable, "-m", "kvcheck", "run", "llama", "--target", f"{ADAPTERS}:Hangs", "--json", tmp_path / "r.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "kvcheck",
+        "run",
+        "llama",
+        "--target",
+        f"{ADAPTERS}:Hangs",
+        "--json",
+        tmp_path / "r.json",
+    ]
     with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "HANG_NOTE": str(note)}, stdout=subprocess.PIPE) as run:
         while not (note.exists() and note.read_text()):
             assert run.poll() is None
@@ -178,7 +197,9 @@ def test_ctrl_c_keeps_the_results_and_leaves_no_worker(tmp_path):
         assert b"interrupted" in run.communicate()[0]
     assert (run.returncode, json.loads((tmp_path / "r.json").read_text())["interrupted"]) == (130, True)
     for _ in range(100):  # until it has been reaped
-        state = subprocess.run(["ps", "-o", "stat=", "-p", note.read_text()], capture_output=True, text=True, check=False)
+        state = subprocess.run(
+            ["ps", "-o", "stat=", "-p", note.read_text()], capture_output=True, text=True, check=False
+        )
         if not state.stdout.strip(" \nZ"):
             return
         time.sleep(0.05)

@@ -3,7 +3,23 @@
 import numpy as np
 import pytest
 
-from kvcheck import Arithmetic, Clear, ContextOptions, Decode, Duty, Feed, History, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm, tiny_model
+from kvcheck import (
+    Arithmetic,
+    Clear,
+    ContextOptions,
+    Decode,
+    Duty,
+    Feed,
+    History,
+    Load,
+    Save,
+    SeqAdd,
+    SeqCp,
+    SeqDiv,
+    SeqKeep,
+    SeqRm,
+    tiny_model,
+)
 from kvcheck.oracle.contract import judge, pos_min_range
 from kvcheck.oracle.history import Sequence
 from kvcheck.oracle.reference import reference_logits
@@ -87,7 +103,9 @@ def test_kept_tokens_remember_removed_ones_from_the_second_layer_on(n_layer, sam
 
 def test_the_tolerances_ceilings():
     def ceiling(cache_type, n_shifts=0, peak=0, **arithmetic):
-        return tolerance(after("llama", cache_type=cache_type), Sequence(n_shifts=n_shifts, peak=peak), Arithmetic(**arithmetic))
+        return tolerance(
+            after("llama", cache_type=cache_type), Sequence(n_shifts=n_shifts, peak=peak), Arithmetic(**arithmetic)
+        )
 
     assert [ceiling(cache_type) for cache_type in ("f32", "f16", "q8_0")] == [2e-5, 1e-2, 1e-1]
     assert ceiling("f32", MOST_SHIFTS) < 3.5e-5
@@ -97,4 +115,8 @@ def test_the_tolerances_ceilings():
 
 
 def test_nan_is_never_within_the_tolerance():
-    assert relative_errors(np.array([[np.nan, 1], [np.inf, 1], [1, 1]]), np.ones((3, 2))).tolist() == [np.inf, np.inf, 0]
+    assert relative_errors(np.array([[np.nan, 1], [np.inf, 1], [1, 1]]), np.ones((3, 2))).tolist() == [
+        np.inf,
+        np.inf,
+        0,
+    ]

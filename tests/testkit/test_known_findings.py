@@ -36,7 +36,13 @@ def test_an_entry_that_no_longer_occurs_is_reported_and_excuses_nothing(tmp_path
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [('"faulty"', '"other"'), ('"1.*"', '"2.*"'), ('["llama", "gemma*"]', '"mamba2"'), ("wrong logits", "crash"), ('"f32", ', "")],
+    [
+        ('"faulty"', '"other"'),
+        ('"1.*"', '"2.*"'),
+        ('["llama", "gemma*"]', '"mamba2"'),
+        ("wrong logits", "crash"),
+        ('"f32", ', ""),
+    ],
 )
 def test_an_entry_excuses_only_what_it_names(old, new, tmp_path):
     assert search(adapters.DivideDoesNothingRight(), TEXT.replace(old, new, 1), tmp_path).verdict == "failed"
@@ -70,7 +76,10 @@ def test_a_mistake_is_named_with_its_file_and_place(old, new, message, tmp_path)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(line=st.integers(0, 10), value=st.sampled_from(["1", "true", "[]", "[[]]", "{}", '""', "{a={}}", "1979-05-27", '["a", 1]']))
+@given(
+    line=st.integers(0, 10),
+    value=st.sampled_from(["1", "true", "[]", "[[]]", "{}", '""', "{a={}}", "1979-05-27", '["a", 1]']),
+)
 def test_any_value_for_any_key_is_read_or_clearly_refused(line, value, tmp_path):
     lines = TEXT.splitlines()
     lines[line] = f"{lines[line].partition('=')[0]} = {value}"

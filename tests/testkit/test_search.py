@@ -39,7 +39,7 @@ def test_shards_share_out_the_cases_of_one_run():
 
 
 def test_fixed_settings_are_neither_drawn_nor_shrunk_away():
-    [finding] = find_faults(adapters.DropsARow(), "gemma3", examples=3, window=5, n_ubatch=7).findings
+    [finding] = find_faults(adapters.DropsARow(), "gemma3", examples=3, window=5, n_ubatch=7, max_findings=1).findings
     assert finding.failure.kind is Kind.WRONG_SHAPE
     assert (finding.case.model, finding.case.context.n_ubatch) == ({"window": 5}, 7)
 

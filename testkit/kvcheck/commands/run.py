@@ -14,7 +14,7 @@ from kvcheck.errors import UsageError
 from kvcheck.fuzz.known import append_known, load_known
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.search import Search, SearchOptions, grouped, take_turns
-from kvcheck.models.catalogue import canonical_name, open_model
+from kvcheck.models.catalogue import arch_like, canonical_name, open_model
 from kvcheck.report.run import compile_report
 from kvcheck.report.terminal import print_report, progress
 from kvcheck.targets.choice import TargetChoice
@@ -55,6 +55,8 @@ def main(
     if model is not None:
         fixed["path"] = str(model.resolve())
         archs = archs or [open_model(model.resolve()).arch]
+    if "like" in fixed and not archs:
+        archs = [arch_like(Path(fixed["like"]))]
     names = list(dict.fromkeys(map(canonical_name, archs or ONE_OF_EACH_KIND)))
     options = SearchOptions(
         seed=seed,

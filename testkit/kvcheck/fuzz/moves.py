@@ -217,7 +217,7 @@ EDITS: tuple[tuple[Move, int], ...] = (
     (Moves.divide, 2),
     (Moves.save, 2),
     (Moves.load, 3),
-    (Moves.keep, 1),
+    (Moves.keep, 3),
     (Moves.clear, 1),
     (Moves.share, 1),
     (Moves.fill, 1),

@@ -19,7 +19,7 @@ from kvcheck.fuzz.patterns import Pattern
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink
 from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
-from kvcheck.models.catalogue import build_model
+from kvcheck.models.catalogue import build_model, settings_for
 from kvcheck.oracle.history import History
 from kvcheck.oracle.sensitivity import sensitivity
 from kvcheck.oracle.tolerance import tolerance
@@ -96,6 +96,7 @@ class Search:
     def __init__(self, runner: Runner, arch: str, options: SearchOptions, known: Sequence[Known] = ()) -> None:
         """Raises at once if the architecture or a fixed value is not valid."""
         hparams, context = split_settings(options.fixed)
+        hparams = dict(settings_for(arch, hparams, getattr(runner.target, "model_format", None)))
         capabilities = runner.target.capabilities(build_model(arch, hparams), ContextOptions(**context))
         hparams = hparams if "path" in hparams else {**capabilities.hparams, **hparams}
         options = dataclasses.replace(options, fixed={**hparams, **context})
