@@ -31,7 +31,7 @@ UNDRAWN = [
     ("jamba", {"n_expert": 4}),
     ("jamba", {"n_expert": 1}),
     ("granitehybrid", {"n_expert": 0}),
-    ("falcon-h1", {"ssm_norm": False, "ssm_head_dim": 8}),
+    ("falcon-h1", {"ssm_norm": False, "ssm_head_dim": 8, "key_factor": 0.4, "attention_in_factor": 1.5}),
     ("qwen3next", {"n_expert": 4}),
     ("lfm2", {"window": 4}),
 ]
@@ -107,6 +107,15 @@ def test_logits_match_transformers(arch, hparams, tmp_path, record_property):
     assert_close(engine_logits(model), transformers_logits(tmp_path)[1], EXACT, record_property)
 
 
+@pytest.mark.needs("transformers")
+@pytest.mark.parametrize("arch", sorted(set(NAMES) - {"rwkv7"}))
+def test_a_folder_that_transformers_saved_is_read(arch, tmp_path, record_property):
+    kvcheck.tiny_model(arch).save(tmp_path / "ours")
+    peer, wanted = transformers_logits(tmp_path / "ours")
+    peer.save_pretrained(tmp_path / "theirs", max_shard_size="200KB")
+    assert_close(engine_logits(kvengine.Model.load(tmp_path / "theirs")), wanted, EXACT, record_property)
+
+
 @pytest.mark.needs("llama.cpp")
 @pytest.mark.parametrize(("arch", "hparams"), models(without={"lfm3"}))
 def test_logits_match_llama_cpp(arch, hparams, record_property):
@@ -124,8 +133,8 @@ def test_llama4_matches_llama_cpp_across_its_fixed_chunk(record_property):
     assert np.linalg.norm(engine_logits(model) - wanted) > 0.1 * np.linalg.norm(wanted)
 
 
-# mlx-lm has no module for the first four as text models, and no window in its gemma2.
-NOT_IN_MLX = {"bloom", "gemma3n", "lfm3", "llama4", "gemma2"}
+# mlx-lm has no module for the first four as text models, reads gpt-oss only quantised, and has no window in gemma2.
+NOT_IN_MLX = {"bloom", "gemma3n", "lfm3", "llama4", "gpt-oss", "gemma2"}
 
 
 @pytest.mark.needs("mlx-lm")

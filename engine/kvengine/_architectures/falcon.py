@@ -46,8 +46,9 @@ class FalconH1Params(RopeParams, WideMamba2Params):
     n_ff: int = hparam(96, gguf="feed_forward_length", hf="intermediate_size")
     embedding_factor: float = _multiplier(2.0, "embedding_multiplier", 1.0)
     output_factor: float = _multiplier(2.0, "lm_head_multiplier", 1.0)
-    key_factor: float = _multiplier(0.5, "key_multiplier", 1.0)
-    attention_in_factor: float = _multiplier(2.0, "attention_in_multiplier", 1.0)
+    # One in a tiny model, because mlx-lm leaves this out of the keys, and the next out of the values.
+    key_factor: float = _multiplier(1.0, "key_multiplier", 1.0)
+    attention_in_factor: float = _multiplier(1.0, "attention_in_multiplier", 1.0)
     attention_out_factor: float = _multiplier(0.5, "attention_out_multiplier", 1.0)
     ssm_in_factor: float = _multiplier(2.0, "ssm_in_multiplier", 1.0)
     ssm_out_factor: float = _multiplier(0.25, "ssm_out_multiplier", 1.0)

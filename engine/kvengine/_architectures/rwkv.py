@@ -90,9 +90,10 @@ class _TimeMix(Block):
         self.blends = at("time_mix_lerp_fused.weight", "x_{}").declare(
             (6, 1, 1, n_embd), Role.NORM, gain=0.5, hf_parts="rwkvag"
         )
-        self.r, self.k, self.v = (
-            Linear(at(f"time_mix_{name}", f"{name[0]}_proj"), n_embd, n_embd) for name in ("receptance", "key", "value")
-        )
+        # With a full gain, the norm of each head would magnify rounding wherever a reading happens to be near zero.
+        self.r = Linear(at("time_mix_receptance", "r_proj"), n_embd, n_embd, gain=1 / 64)
+        self.k = Linear(at("time_mix_key", "k_proj"), n_embd, n_embd)
+        self.v = Linear(at("time_mix_value", "v_proj"), n_embd, n_embd)
         self.decay = _LowRank(
             at, "w", n_embd, hp.decay_rank, Apply(Graph.tanh), (Role.NORM, -3.0)
         )  # so it forgets slowly
@@ -103,7 +104,7 @@ class _TimeMix(Block):
         self.unused = [] if at.layer else [replace(weight, hf=None, unused=True) for weight in carry.declared(Weight)]
         self.k_k = at("time_mix_k_k.weight", "k_k").declare((n_embd,), Role.NORM)
         self.k_a = at("time_mix_k_a.weight", "k_a").declare((n_embd,), Role.NORM)
-        self.r_k = at("time_mix_r_k.weight", "r_k").declare((n_embd,), Role.BIAS, hf_shape=self.heads)
+        self.r_k = at("time_mix_r_k.weight", "r_k").declare((n_embd,), Role.BIAS, gain=32, hf_shape=self.heads)
         self.norm = LayerNorm(at("time_mix_ln", "g_norm"), n_embd, _GROUP_EPS, n_group=self.heads[0])
         self.out = Linear(at("time_mix_output", "o_proj"), n_embd, n_embd, gain=OUTPUT_GAIN)
         self.states = (
