@@ -22,6 +22,8 @@ from kvcheck.targets.protocol import Capabilities
 from kvengine import Blueprint, Model
 
 _MOST_MODELS = 32
+_MOST_HALF_PRECISION_LAYERS = 16
+"""Rounding grows with depth. In a deeper model, half precision alone can use up its whole tolerance."""
 
 
 class LlamaCppTarget:
@@ -49,7 +51,7 @@ class LlamaCppTarget:
             "n_ubatch": (32, 1, 2, 3, 4, 8, 32),
             "kv_unified": (True, True, False),
         }
-        if spec.attention:
+        if 0 < len(spec.attention) <= _MOST_HALF_PRECISION_LAYERS:
             menu["cache_type"] = ("f32", "f32", "f32", "f32", "f16", *(("q8_0", "q8_0") if _quantisable(model) else ()))
             menu["flash_attn"] = (False, False, False, True)
         if spec.windows:
