@@ -46,6 +46,7 @@ def test_a_file_means_the_same_however_it_is_saved(encoding, text, tmp_path):
         ("[5, 6, 7, 8]", "[]", "step 1: sequence 0 needs a list"),
         ('"2": [9]', '"two": [9]', "step 7: the keys of"),
         ('"src": 0,', '"src": 0', "line 4, column"),
+        ('"ops": [', '"ops": [' + "0," * 100_000, "100,000 operations at most"),
         ("[5, 6, 7, 8]", "[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value[:20],

@@ -16,6 +16,7 @@ from kvengine import EngineError
 from kvengine.ext import staged, unknown
 
 FORMAT = 1
+MOST_OPS, MOST_TOKENS = 100_000, 1_000_000
 _LARGEST = 2**31 - 1
 
 
@@ -82,6 +83,8 @@ def case_from_json(data: Any) -> Case:
     )
     if not isinstance(data["arch"], str) or not isinstance(data["ops"], list):
         raise CaseError('"arch" must be a name and "ops" a list')
+    if len(data["ops"]) > MOST_OPS:
+        raise CaseError(f"a case may have {MOST_OPS:,} operations at most")
     ops = []
     for number, op in enumerate(data["ops"], 1):
         try:
@@ -141,6 +144,8 @@ def _decode_from_json(data: dict[str, Any]) -> Decode:
             raise CaseError(f"sequence {key} needs a list of one or more tokens")
         start = _number(starts.get(key), '"start"', nullable=True)
         feeds.append(Feed(seqs, tuple(_number(token, "a token") for token in tokens), start))
+    if sum(len(feed.tokens) for feed in feeds) > MOST_TOKENS:
+        raise CaseError(f"a decode may have {MOST_TOKENS:,} tokens at most")
     logits: Any = str(data.get("logits", "all")).lower()
     if logits not in ("all", "last", "none"):
         raise CaseError(unknown('"logits"', logits, ("all", "last", "none")))

@@ -124,6 +124,8 @@ class Search:
     def replay(self, case: Case) -> Outcome:
         """Run one case. A failure that is not known becomes a finding as it is, without shrinking."""
         self._confirm_known()
+        if "format" in self._options.fixed:  # which form of a long-tail model this target loads
+            case = dataclasses.replace(case, model={"format": self._options.fixed["format"], **case.model})
         case, outcome, is_new = self._settle(case, self._runner.run(case))
         if is_new and outcome.failure:
             outcome = self._runner.explained(case, outcome)

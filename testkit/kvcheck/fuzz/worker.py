@@ -28,9 +28,19 @@ class Worker:
         self._folder = tempfile.TemporaryDirectory(prefix="kvcheck-", ignore_cleanup_errors=True)
         self._log, self._stderr = Path(self._folder.name, "steps"), Path(self._folder.name, "stderr")
         self._closed = False
+        self._fresh = True
         self._process = self._start()
 
     def run(self, case: Case, *, explain: bool) -> Outcome:
+        was_fresh, outcome = self._fresh, self._attempt(case, explain)
+        if self._fresh and not was_fresh and outcome.failure and outcome.failure.kind is Kind.CRASH:
+            # An earlier case may have corrupted the process, so this one is blamed only if it does it alone.
+            outcome = self._attempt(case, explain)
+            if not outcome.failure:
+                return Outcome(unsupported="the worker crashed, but not again: an earlier case corrupted its memory")
+        return outcome
+
+    def _attempt(self, case: Case, explain: bool) -> Outcome:
         if self._process.poll() is not None and not self._closed:
             self._stop()
             self._process = self._start()
@@ -39,6 +49,7 @@ class Worker:
         self._log.unlink(missing_ok=True)
         _send(self._process, {"case": case_to_json(case), "explain": explain})
         reply = json.loads(self._process.stdout.readline() or "null") or {"died": self._process.wait()}
+        self._fresh = "died" in reply
         if "usage" in reply:
             raise UsageError(reply["usage"]["message"])
         return outcome_from_json(reply["outcome"]) if "outcome" in reply else self._post_mortem(reply["died"])

@@ -16,7 +16,8 @@ from kvengine.ext import Array, AttentionSpec, HostArray, Recurrence, Rope
 
 def reference_logits(model: Model, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
     """A row for each new token, which follow `past`. Fills in the new tokens' records."""
-    return Reference(model, past, new).logits()
+    entries, starts = [*past, *new], range(len(past), len(past) + len(new), 512)  # in pieces, to bound the scores' size
+    return np.concatenate([Reference(model, entries[:i], entries[i : i + 512]).logits() for i in starts])
 
 
 class Reference(EagerGraph):

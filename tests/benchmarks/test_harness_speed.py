@@ -1,0 +1,104 @@
+"""What checking costs on top of the engine, and how it scales."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import time
+import tracemalloc
+
+import pytest
+
+import kvcheck
+from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
+
+ARCHS = ["llama", "gemma3", "mamba2", "granitehybrid"]
+
+
+class Timed(kvcheck.EngineTarget):
+    """Adds up the CPU time inside the engine: making contexts, and the operations."""
+
+    seconds = 0.0
+
+    def timed(self, call):
+        def wrapper(*arguments):
+            start = time.thread_time()
+            try:
+                return call(*arguments)
+            finally:
+                self.seconds += time.thread_time() - start
+
+        return wrapper
+
+    def open(self, model, options):
+        session = self.timed(super().open)(model, options)
+        for name in self.capabilities(model, options).ops:
+            setattr(session, name, self.timed(getattr(session, name)))
+        return session
+
+
+def report(benchmark, **figures):
+    benchmark.extra_info.update({name: round(value, 3) for name, value in figures.items()})
+    print(benchmark.extra_info)
+
+
+def test_a_checked_run_takes_at_most_three_times_the_engines_time(benchmark):
+    target, start = Timed(), time.thread_time()
+    results = benchmark.pedantic(lambda: [kvcheck.check(target, arch) for arch in ARCHS], rounds=1)
+    seconds = time.thread_time() - start
+    report(benchmark, ratio=seconds / target.seconds, ops_a_second=sum(r.tally.n_ops for r in results) / seconds)
+    assert seconds <= 3 * target.seconds
+
+
+def test_time_and_memory_are_linear_in_the_length_of_a_case(benchmark):
+    def cost(length, n_cases):
+        target = kvcheck.EngineTarget()
+        make = CaseMaker(target, "granitehybrid", {"n_ctx": 128})
+        drawn = list(itertools.islice(entropies(0, length), n_cases))
+        start = time.thread_time()
+        n_ops = sum(kvcheck.run_case(target, make(entropy)).tally.n_ops for entropy in drawn)
+        seconds, cases = time.thread_time() - start, list(map(make, drawn[:10]))
+        tracemalloc.start()
+        for case in cases:
+            kvcheck.run_case(target, case)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return seconds / n_ops, peak
+
+    usual, long = benchmark.pedantic(lambda: (cost(USUAL_LENGTH, 100), cost(10 * USUAL_LENGTH, 15)), rounds=1)
+    report(benchmark, time_an_operation=long[0] / usual[0], peak_memory=long[1] / usual[1])
+    assert long[0] <= 1.5 * usual[0]
+    assert long[1] <= 10 * usual[1]
+
+
+def wall_time(*arguments, repeats=1, **options):
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", *arguments], check=True, capture_output=True, **options)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+@pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="it needs two cores")
+def test_two_jobs_are_nearly_twice_as_fast(benchmark):
+    def both():
+        return [wall_time("kvcheck", "run", "--examples", "250", "--jobs", jobs) for jobs in "12"]
+
+    one, two = benchmark.pedantic(both, rounds=1)
+    report(benchmark, one_job=one, two_jobs=two, speed_up=one / two)
+    assert one / two >= 1.7
+
+
+def test_start_up(benchmark, tmp_path):
+    (tmp_path / "test_nothing.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
+
+    def measure():
+        plugin = [wall_time("pytest", *flags, repeats=10, cwd=tmp_path) for flags in ((), ("-p", "no:kvcheck"))]
+        return wall_time("kvcheck", "--help", repeats=10), plugin[0] - plugin[1]
+
+    help_seconds, plugin_seconds = benchmark.pedantic(measure, rounds=1)
+    report(benchmark, help_seconds=help_seconds, plugin_seconds=plugin_seconds)
+    assert help_seconds < 0.3
+    assert plugin_seconds < 0.05
