@@ -32,7 +32,7 @@ def describe(path, value):
     fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
     for name in sorted({name for base in own for name in vars(base) if not name.startswith("_")} - fields):
         member = getattr(value, name)
-        yield f"{path}.{name}{parameters(member) if inspect.isroutine(member) else ''}"
+        yield f"{path}.{name}{parameters(member) if inspect.isroutine(member) and callable(member) else ''}"
 
 
 def interface():

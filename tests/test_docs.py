@@ -34,10 +34,12 @@ def test_an_architecture_in_a_file_of_its_own_is_listed_made_and_fuzzed(tmp_path
     (tmp_path / "echo.py").write_text(code, encoding="utf-8")
 
     def command(line):
-        environment = {**os.environ, "KVENGINE_PLUGINS": "echo.py"}
+        environment = {**os.environ, "KVCHECK_PLUGINS": "echo.py"}
         return subprocess.check_output([sys.executable, "-m", "kvcheck", *line.split()], cwd=tmp_path, env=environment)
 
-    assert {"name": "echo", "memory": "hybrid", "oracle": "exact", "formats": ["gguf"]} in json.loads(command("list --json"))
+    assert {"name": "echo", "memory": "hybrid", "oracle": "exact", "formats": ["gguf"]} in json.loads(
+        command("list --json")
+    )
     command("make echo -o echo.gguf")
     assert b"passed" in command("run --model echo.gguf --examples 4 --jobs 2")
 

@@ -1,6 +1,5 @@
 """What checking costs on top of the engine, and how it scales."""
 
-import contextlib
 import itertools
 import os
 import subprocess

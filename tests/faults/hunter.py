@@ -28,9 +28,9 @@ def shrink(target, archs, seed):
     return None
 
 
-def first_failure(target, makers, seed):
+def first_failure(target, makers, seed, n_cases=EXAMPLES):
     n_ops = 0
-    for entropy in itertools.islice(entropies(seed, USUAL_LENGTH), EXAMPLES):
+    for entropy in itertools.islice(entropies(seed, USUAL_LENGTH), n_cases):
         for make in makers:
             outcome = kvcheck.run_case(target, make(entropy))
             n_ops += outcome.tally.n_ops
@@ -42,6 +42,10 @@ def first_failure(target, makers, seed):
 def detect(target, archs, seed):
     """The same cases, without shrinking."""
     return first_failure(target, [CaseMaker(target, arch, {}) for arch in archs], seed)
+
+
+def glance(target, archs, seed):
+    return first_failure(target, [CaseMaker(target, arch, {}) for arch in archs], seed, 25)
 
 
 def self_replay(target, archs, seed):

@@ -67,8 +67,8 @@ class Schedule:
                     return self.backends[source], f"{kind} {source.owner.name}"
         sources = [source for source in node.inputs if source.kind != "input"]
         current = self.splits[-1].backend if self.splits else CPU
-        # Staying on the current backend, where an input allows it, saves a split.
-        sources.sort(key=lambda source: self.backends[source] is not current)
+        # After a detour to the CPU, go back to the device at once; otherwise staying put saves a split.
+        sources.sort(key=lambda source: (self.backends[source].on_host, self.backends[source] is not current))
         return (self.backends[sources[0]], f"follows {sources[0].name}") if sources else (current, "current split")
 
     def _bring(self, source: Node, backend: Backend) -> Node:

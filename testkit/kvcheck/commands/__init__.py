@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from kvcheck.errors import UsageError
+from kvcheck.models.plugins import import_plugins
 from kvengine import EngineError
 
 PASSED, FINDINGS, BAD_USE, INTERRUPTED = 0, 1, 2, 130
@@ -15,6 +16,7 @@ def call(command: str, arguments: dict[str, Any]) -> int:
     if arguments.get("lib"):  # long-tail models need the build too, here and in workers
         os.environ["KVCHECK_LLAMA_CPP"] = arguments["lib"]
     try:
+        import_plugins()
         status: int = importlib.import_module(f"{__name__}.{command}").main(**arguments)
     except BrokenPipeError:
         raise  # the reader has had enough, and the argument parser ends quietly on this

@@ -16,6 +16,7 @@ from kvcheck.cases.outcome import Step
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.run import run_case
 from kvcheck.fuzz.wire import outcome_to_json, step_to_json
+from kvcheck.models.plugins import import_plugins
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.protocol import Target
 
@@ -27,6 +28,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever the engine prints must stay out of the replies
     setup = json.loads(sys.argv[1])  # not from stdin, whose buffer each child would inherit
     sys.path[:] = setup["path"]
+    import_plugins()
     target = TargetChoice(**setup["target"]).make()
     if sys.platform == "win32":
         _serve(target, replies, Path(setup["log"]), setup["timeout"])
