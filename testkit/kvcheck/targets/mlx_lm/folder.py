@@ -84,6 +84,11 @@ def _gpt_oss(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
 
 def _llama4(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     """mlx-lm has this model, and the next, only as the text part of a multimodal one."""
+    if config["use_qk_norm"]:  # its norm of queries and keys has a fixed epsilon, which a scale makes up for
+        scale = math.sqrt(1e-6 / config["rms_norm_eps"])
+        normed = [i for i in range(config["num_hidden_layers"]) if (i + 1) % 4]
+        names = [f"model.layers.{i}.self_attn.{part}_proj.weight" for i in normed for part in "qk"]
+        tensors = tensors | {name: tensors[name] * scale for name in names}
     nested = {"model_type": "llama4", "text_config": {"rope_scaling": None, **config}}
     return nested, {f"language_model.{name}": each for name, each in tensors.items()}
 

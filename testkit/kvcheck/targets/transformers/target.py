@@ -21,6 +21,17 @@ def _may_be_padded(history: History, op: Op, verdict: Verdict) -> bool:
     return isinstance(op, Decode) and options.cache == "static" and options.kv_unified and options.n_seq_max > 1
 
 
+def _pads_static_alibi(history: History, op: Op, verdict: Verdict) -> bool:
+    new = [after for before, after in zip(history.seqs, verdict.after.seqs, strict=True) if not before.entries]
+    return _may_be_padded(history, op, verdict) and len({len(sequence.entries) for sequence in new} - {0}) > 1
+
+
+QUIRKS = (
+    Rule(
+        "with ALiBi and a static cache, a padded batch needs the widened mask that generate makes", _pads_static_alibi
+    ),
+)
+
 REFUSALS = (
     Rule("a full window or a state can be cropped only by what it recorded since the last crop", rewinds_lossy_cache),
     Rule("padding takes up room in a static cache", _may_be_padded),
@@ -48,7 +59,12 @@ class TransformersTarget(ScriptedTarget):
         menu["n_rollback"] = (0, 0, 0, 4) if spec.kind == "kv" else (0, 0, 1, 2, 4, 8)
         arithmetic = Arithmetic(f32_angles=True)
         return Capabilities(
-            ops=OPS, options=menu, preconditions=PRECONDITIONS, refusals=REFUSALS, arithmetic=arithmetic
+            ops=OPS,
+            options=menu,
+            preconditions=PRECONDITIONS,
+            quirks=QUIRKS if any(layer.slopes for layer in spec.attention) else (),
+            refusals=REFUSALS,
+            arithmetic=arithmetic,
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
