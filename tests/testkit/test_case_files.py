@@ -23,7 +23,9 @@ def test_a_drawn_case_survives_its_file(case):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("text", [TEXT.replace("\n", "\r\n"), TEXT.replace("seq_", "SEQ_").replace('"op', '"Op')])
+@pytest.mark.parametrize(
+    "text", [TEXT.replace("\n", "\r\n").replace("64", "64.0"), TEXT.replace("seq_", "SEQ_").replace('"op', '"Op')]
+)
 def test_a_file_means_the_same_however_it_is_saved(encoding, text, tmp_path):
     (path := tmp_path / "case.json").write_bytes(text.encode(encoding))
     assert load_case(path) == load_case(SAMPLE)

@@ -43,7 +43,7 @@ def format_case(case: Case) -> str:
 def parse_case(text: str) -> Case:
     """From a file's text. The model must build and the slots must be saved."""
     try:
-        case = case_from_json(json.loads(text, object_pairs_hook=_lower_keys))
+        case = case_from_json(json.loads(text, object_pairs_hook=_lower_keys, parse_float=_whole_if_possible))
         case.build_model()
     except json.JSONDecodeError as error:
         raise CaseError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
@@ -173,13 +173,16 @@ def _object(data: Any, what: str, keys: Collection[str] | None, required: Collec
 
 
 def _number(value: Any, what: str, *, nullable: bool = False) -> Any:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
     if not (value is None and nullable) and (type(value) is not int or abs(value) > _LARGEST):
         raise CaseError(
             f"{what} must be a whole number of 32 bits{' or null' * nullable}, not {json.dumps(value)[:40]}"
         )
     return value
+
+
+def _whole_if_possible(text: str) -> float:
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -28,6 +28,10 @@ def label(op: Op) -> str:
     return f"{op.name} all" if isinstance(op, SeqRm | Save | Load) and op.seq is None else op.name
 
 
+def labels(case: Case) -> tuple[str, ...]:
+    return tuple(name for name in map(label, case.ops) if name != Decode.name)
+
+
 def _one_sequence_at_a_time(op: Decode) -> Iterator[Decode]:
     return (Decode((feed,), op.logits) for feed in op.feeds)
 
@@ -76,8 +80,9 @@ class Pattern:
             when["n_ubatch"] = 1
         needed = (b for b in BATCHING if (split := unbatched(case, b)).ops != case.ops and not run(split).failure)
         loud = failure.kind in (Kind.CRASH, Kind.EXCEPTION)
-        ops = tuple(name for name in map(label, case.ops) if name != Decode.name)
-        return cls(frozenset({failure.kind}), ops, when, next(needed, None), _stable(failure.message) if loud else "")
+        return cls(
+            frozenset({failure.kind}), labels(case), when, next(needed, None), _stable(failure.message) if loud else ""
+        )
 
     def fits(self, case: Case, failure: Failure) -> bool:
         """Whether the failure could be this one. Only a run of `avoided` tells whether it is."""

@@ -15,7 +15,7 @@ from kvcheck.errors import UsageError
 from kvcheck.fuzz.coverage import possible_states
 from kvcheck.fuzz.findings import Finding
 from kvcheck.fuzz.known import Known
-from kvcheck.fuzz.patterns import Pattern
+from kvcheck.fuzz.patterns import Pattern, labels
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink
 from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
@@ -181,7 +181,8 @@ class Search:
     def _record(self, case: Case, outcome: Outcome, n_ops: int) -> None:
         findings, run = self.result.findings, self._runner.run
         assert outcome.failure is not None
-        findings.append(Finding(case, outcome, Pattern(frozenset({outcome.failure.kind})), n_ops))  # if interrupted
+        # Kept as it is, should the shrinking be interrupted.
+        findings.append(Finding(case, outcome, Pattern(frozenset({outcome.failure.kind}), labels(case)), n_ops))
         seen = [*(entry.pattern for entry in self.result.known), *(finding.pattern for finding in findings[:-1])]
         case, outcome = shrink(case, outcome, run, self._options.fixed, seen)
         outcome = self._runner.explained(case, outcome)

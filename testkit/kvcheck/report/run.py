@@ -75,7 +75,7 @@ def compile_report(
 def file_finding(finding: Finding, target: Target, choice: TargetChoice, out: Path) -> Entry:
     """The folder is named after the case's content, so a later run overwrites no other finding."""
     digest = hashlib.sha256(f"{target.name}{format_case(finding.case)}".encode()).hexdigest()[:6]
-    words = (finding.case.arch, *dict.fromkeys(finding.pattern.ops), finding.failure.kind, digest)
+    words = (finding.case.arch, *list(dict.fromkeys(finding.pattern.ops))[:4], finding.failure.kind, digest)
     folder = out / re.sub(r"\W+", "-", " ".join(words))
     save_case(finding.case, folder / "case.json")
     if finding.failure.details:
