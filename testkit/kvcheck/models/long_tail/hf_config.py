@@ -34,7 +34,7 @@ _CEILINGS = {
     r"original_max_position_embeddings": ROPE_THRESHOLD,
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": N_EXPERT,
     r"(moe_)?n(um)?_shared_experts|n_group|topk_group|num_expert_group": 1,
-    r"encoder_layers|num_encoder_layers|depth|num_blocks": 1,
+    r"num_encoder_layers|depth": 1,
     r"(moe|expert|shared).*_(intermediate|hidden)_size": 32,
     r".*(intermediate|ffn_hidden|feed_forward)_size.*|.*ffn_dim|n_inner|dff|d_ff|d_inner|dim_ff|mlp_dim": 64,
     r".*_rank|.*lowrank|router_hidden_size|hidden_size_per_layer_input|moe_latent_size|.*multiple_of": 16,

@@ -27,7 +27,6 @@ _PERIODS = {
     "decoder_sparse_step": None,
     "global_attention_every_n_layers": None,
     "global_attn_every_n_layers": None,
-    "layer_group_size": None,
     "moe_layer_interval": None,
 }
 """With the key that says which layer of a period is the special one. Without one, it is the last."""
@@ -75,6 +74,8 @@ def with_few_layers(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict
             new if new in owners else max(o for o in owners if o < new and kept[o] <= sources[i])
             for new, i in enumerate(kept)
         ]
+    if "encoder_layers" in config:  # a decoder that stands alone still sizes its cache by this
+        changes["encoder_layers"] = len(kept)
     if "moe_layer_end_index" in config:
         changes["moe_layer_end_index"] = len(kept) - 1
     return changes

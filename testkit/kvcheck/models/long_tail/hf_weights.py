@@ -45,4 +45,4 @@ def _values(name: str, module: Any, initial: HostArray, seed: int) -> HostArray:
     constant = initial.size and initial.min() == initial.max()
     if "Norm" in kind and constant:  # some norms add one to their weight
         return drawn(Role.BIAS) + initial
-    return drawn(Role.NORM, float(initial.max()) if constant and initial.max() > 0.5 else 0.5)
+    return drawn(Role.NORM, float(initial.max()) if constant and initial.max() > 0.01 else 0.5)
