@@ -36,7 +36,7 @@ _CEILINGS = {
 _PERIODS = ("attention.sliding_window_pattern", "full_attention_interval", "interleave_moe_layer_step")
 _BUILT_IN_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3n": 5, "gemma3": 6, "plamo3": 8}
 """Of windows, where a file names none. llama.cpp takes four for the others, and for layers without rotation."""
-_FEWEST_LAYERS = {"llama4": 4, "smollm3": 4, "gemma3n": 22}
+_FEWEST_LAYERS = {"llama4": 4, "smollm3": 4, "gemma3n": 22, "baichuan": 32}
 
 
 def shrunk_header(old: Header, given: Mapping[str, Any]) -> Header:

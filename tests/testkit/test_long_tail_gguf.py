@@ -1,0 +1,124 @@
+import gguf
+import pytest
+
+import kvcheck
+import kvengine
+from kvcheck.commands import call
+from kvcheck.models import catalogue
+from kvcheck.models.long_tail import gguf_library, gguf_model, hf_library, index
+from kvcheck.models.long_tail.gguf_header import read_gguf_header
+from kvengine import ModelError
+from kvengine.ext import Window, architectures
+
+needs_llama_cpp = pytest.mark.needs("llama.cpp")
+
+
+@pytest.fixture
+def without_llama_cpp(monkeypatch):
+    for module in (gguf_library, gguf_model):
+        monkeypatch.setattr(module, "find_library", lambda: None)
+
+
+@pytest.fixture
+def big_header(tmp_path):
+    """A 30B mixture of experts, cut off after its header. Its heads are as wide as its experts are many."""
+    writer = gguf.GGUFWriter(path := tmp_path / "Big.gguf", "qwen3moe")
+    sizes = {"block_count": 48, "context_length": 40960, "embedding_length": 2048, "feed_forward_length": 6144}
+    sizes |= {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 512}
+    sizes |= {f"attention.{k}": n for k, n in (("head_count", 32), ("head_count_kv", 4))}
+    for key, value in (sizes | {"attention.key_length": 128, "attention.value_length": 128}).items():
+        writer.add_uint32(f"qwen3moe.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-6)
+    layer = {"attn_q": (4096, 2048), "attn_k": (512, 2048), "attn_v": (512, 2048), "attn_output": (2048, 4096)}
+    layer |= {"attn_norm": (2048,), "ffn_norm": (2048,), "attn_q_norm": (128,), "attn_k_norm": (128,)}
+    layer |= {"ffn_gate_inp": (128, 2048), "ffn_down_exps": (128, 2048, 512)}
+    layer |= dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (128, 512, 2048))
+    shapes = {"token_embd": (151936, 2048), "output": (151936, 2048), "output_norm": (2048,)}
+    for name, shape in (shapes | {f"blk.{i}.{name}": shape for i in range(48) for name, shape in layer.items()}).items():
+        writer.add_tensor_info(f"{name}.weight", shape, "float16", 0, gguf.GGMLQuantizationType.Q4_K)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    return path
+
+
+def test_a_header_alone_is_shrunk_without_llama_cpp(big_header, without_llama_cpp, tmp_path):
+    catalogue.build_model("qwen3_moe", {"like": str(big_header)}).save(path := tmp_path / "tiny.gguf")
+    tiny = read_gguf_header(path)
+    keys = ("block_count", "attention.head_count", "attention.head_count_kv", "expert_count", "expert_used_count")
+    assert [tiny.metadata[key] for key in keys] == [2, 8, 2, 2, 2]
+    assert tiny.tensors["blk.1.ffn_down_exps.weight"] == (2, 128, 32)
+    assert tiny.tensors["blk.1.attn_k.weight"] == (32, 128)
+    assert path.stat().st_size < 2e6
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma3", "mamba2", "granitehybrid", "deepseek2", "qwen3next"])
+def test_a_shrunk_file_keeps_its_memory_and_loads(arch, without_llama_cpp, tmp_path):
+    source = kvcheck.tiny_model(arch)
+    source.save(tmp_path / "source.gguf")
+    like = catalogue.build_model(arch, {"like": str(tmp_path / "source.gguf")})
+    like.save(tmp_path / "tiny.gguf")
+    loaded = kvengine.Model.load(tmp_path / "tiny.gguf")
+    assert loaded.memory_spec.kind == like.memory_spec.kind == source.memory_spec.kind
+
+
+@pytest.mark.parametrize("length", [6, 30, 700, 20000])
+def test_a_header_that_is_cut_short_is_an_error(big_header, length):
+    big_header.write_bytes(big_header.read_bytes()[:length])
+    with pytest.raises(ModelError, match="truncated or damaged"):
+        catalogue.arch_like(big_header)
+
+
+def test_without_the_libraries_the_listing_says_how_to_get_more(without_llama_cpp, monkeypatch, capsys):
+    monkeypatch.setattr(hf_library, "causal_types", tuple)
+    assert call("listing", {"as_json": False, "lib": None}) == 0
+    *rows, transformers, llama_cpp = capsys.readouterr().out.splitlines()[1:]
+    assert len(rows) == len(architectures())
+    assert "pip install '.[transformers]'" in transformers
+    assert "--lib" in llama_cpp
+    for name, library in (("opt", "transformers"), ("command-r", r"llama\.cpp")):
+        with pytest.raises(ModelError, match=f"comes from {library}, which is missing"):
+            catalogue.canonical_name(name)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("arch", "memory", "rounding"),
+    [("Command_R", "kv", "f32"), ("starcoder2", "kv", "f16"), ("olmo2", "iswa", "f32"), ("lfm2moe", "hybrid", "f32")],
+)
+def test_an_architecture_of_llama_cpp_is_built_and_agrees_with_itself(arch, memory, rounding):
+    model = catalogue.build_model(arch, {"format": "gguf"})
+    assert (model.memory_spec.kind, model.rounding) == (memory, rounding)
+    assert index.recorded("gguf")[model.arch] == memory
+    ops = (kvcheck.Decode((kvcheck.Feed((0,), tuple(range(12))),)), kvcheck.SeqCp(0, 1))
+    outcome = kvcheck.run_case(kvcheck.load_target("llama.cpp"), kvcheck.Case(arch, ops, {"format": "gguf"}))
+    assert (outcome.failure, outcome.unsupported, outcome.tally.n_decodes) == (None, None, 3)
+
+
+@needs_llama_cpp
+def test_a_model_like_a_header_is_fuzzed(big_header):
+    result = kvcheck.find_faults("llama.cpp", "qwen3moe", like=str(big_header), examples=1, length=1)
+    assert (result.oracle, result.verdict) == ("self-replay", "passed")
+
+
+@needs_llama_cpp
+def test_a_real_file_is_opened_with_the_window_and_the_rounding_that_it_has(tmp_path):
+    catalogue.build_model("olmo2", {"window": 5, "rope.freq_base": 500}).save(path := tmp_path / "x.gguf", dtype="q8_0")
+    model = catalogue.open_model(path)
+    assert (model.arch, model.memory_spec.windows, model.rounding) == ("olmo2", (Window(5),), "q8_0")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("arch", "settings", "message"),
+    [
+        ("olmo", {"blok_count": 3}, "Did you mean block_count"),
+        ("olmo", {"feed_forward_length": "wide"}, "must be a whole number"),
+        ("olmo", {"n_head_kv": 3}, "llama.cpp does not run this olmo"),  # it aborts
+        ("modern-bert", {}, "it is an encoder"),
+    ],
+)
+def test_bad_input_names_its_cause(arch, settings, message):
+    with pytest.raises(ModelError, match=message):
+        catalogue.build_model(arch, {"format": "gguf", **settings})
