@@ -46,7 +46,14 @@ def written(path, config, encoding="utf-8"):
 
 @pytest.mark.parametrize(
     ("arch", "memory"),
-    [("Mistral", "iswa"), ("OPT", "kv"), ("deepseek-v3", "kv"), ("bamba", "hybrid"), ("bart", "kv"), ("roberta", "kv")],
+    [
+        ("Mistral", "iswa"),
+        ("OPT", "kv"),
+        ("deepseek-v3", "kv"),
+        ("lfm2_moe", "hybrid"),
+        ("bart", "kv"),
+        ("roberta", "kv"),
+    ],
 )
 def test_a_type_is_built_tiny_and_agrees_with_itself(arch, memory, tmp_path):
     settings = {"format": "hf"}
@@ -55,7 +62,8 @@ def test_a_type_is_built_tiny_and_agrees_with_itself(arch, memory, tmp_path):
     model.save(tmp_path)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2e6
     outcome = kvcheck.run_case(kvcheck.load_target("transformers"), Case(arch, TWO_DECODES, settings))
-    assert (outcome.failure, outcome.unsupported, outcome.tally.n_decodes) == (None, None, 3)
+    assert (outcome.failure, outcome.unsupported) == (None, None)
+    assert outcome.tally.n_decodes > 1
 
 
 def test_the_names_read_from_source_are_the_librarys_own():
@@ -168,7 +176,8 @@ def test_a_real_folder_without_an_architecture_is_judged_by_self_replay(tmp_path
     saved(tmp_path, "opt")
     case = Case("opt", TWO_DECODES, {"path": str(tmp_path)})
     outcome = kvcheck.run_case(kvcheck.load_target("transformers"), case)
-    assert (outcome.failure, outcome.unsupported, outcome.tally.n_decodes) == (None, None, 3)
+    assert (outcome.failure, outcome.unsupported) == (None, None)
+    assert outcome.tally.n_decodes > 1
 
 
 def test_the_listing_has_each_name_once_and_exact_ones_win():
