@@ -1,6 +1,7 @@
 """A tiny model is small, the same everywhere, and shows faults far above its rounding."""
 
 import hashlib
+import json
 import random
 
 import numpy as np
@@ -25,6 +26,11 @@ def probed(model, past=PAST, edit=lambda memory: None):
 def moved(model, *args, **kwargs):
     right = probed(model)
     return (np.linalg.norm(probed(model, *args, **kwargs) - right, axis=-1) / np.linalg.norm(right, axis=-1)).max()
+
+
+def rounding(arch, tokens, **hparams):
+    case = {"format": 1, "arch": arch, "model": hparams, "ops": [{"op": "decode", "tokens": {"0": tokens}}]}
+    return kvcheck.replay(kvcheck.parse_case(json.dumps(case))).tally.error
 
 
 def having(feature):
@@ -54,11 +60,13 @@ def test_the_state_alone_remembers_the_first_of_sixteen_tokens(arch):
 
 @pytest.mark.parametrize("arch", NAMES)
 def test_rounding_is_small(arch):
-    tokens = random.Random(1).choices(range(288), k=48)
-    case = kvcheck.parse_case(
-        f'{{"format": 1, "arch": "{arch}", "ops": [{{"op": "decode", "tokens": {{"0": {tokens}}}}}]}}'
-    )
-    assert 0 < kvcheck.replay(case).tally.error < 5e-6
+    assert 0 < rounding(arch, random.Random(1).choices(range(288), k=48)) < 5e-6
+
+
+def test_rounding_stays_small_where_a_state_nearly_cancels():
+    tokens = random.Random(0).choices(range(256), k=5)
+    model = {"n_head_kv": 4, "head_dim": 64, "rope_base": 100.0}
+    assert rounding("granitehybrid", tokens, **model) < 5e-6
 
 
 def test_the_weights_are_the_same_bytes_everywhere():

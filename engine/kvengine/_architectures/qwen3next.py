@@ -43,6 +43,7 @@ from kvengine.ext import (
 @dataclass(frozen=True)
 class Qwen3NextParams(PartialRopeParams, ExpertParams):
     n_layer: int = amend(HParams, "n_layer", 3)
+    eps: float = amend(HParams, "eps", 1e-3)  # so that a norm cannot magnify a reading that nearly cancels
     attention_period: int = hparam(
         2,
         gguf="full_attention_interval",

@@ -1,5 +1,6 @@
 """Recurrent mixers of the Mamba family."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -162,6 +163,11 @@ class MambaParams(_StateSpaceParams):
 class Mamba2Params(_StateSpaceParams):
     n_group: int = hparam(1, gguf="ssm.group_count", hf="mamba_n_groups", draws=(2,))
     n_ssm_head: int = hparam(8, gguf="ssm.time_step_rank", hf="mamba_n_heads")
+
+    @classmethod
+    def following(cls, values: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+        # Now and then the reading of a state nearly cancels, and a norm with the usual epsilon magnifies its rounding.
+        return super().following(values, given) | {"eps": 0.25}
 
     def check(self) -> None:
         super().check()
