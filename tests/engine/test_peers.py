@@ -40,7 +40,17 @@ FOLDER_ONLY = [
     ("gptneox", {"exact_gelu": True}),
     ("phi3", {"window": 4}),
     ("llama4", {"qk_norm": False}),
-    ("gemma3n", {"n_embd_by_layer": 8, "laurel_rank": 4, "n_layer_kv": 10, "window_period": 5, "n_layer": 15}),
+    (
+        "gemma3n",
+        {
+            "n_embd_by_layer": 8,
+            "laurel_rank": 4,
+            "n_vocab_text": 260,
+            "n_layer_kv": 10,
+            "window_period": 5,
+            "n_layer": 15,
+        },
+    ),
 ]
 
 

@@ -109,7 +109,8 @@ def test_mlx_lm_generates_as_the_engine_does(arch, tiny_model_path):
     model, tokenizer = mlx_lm.load(tiny_model_path(arch, format="hf", **hparams))
     tokens = tokenizer.encode(PROMPT)
     wanted = tokenizer.decode(greedy(kvcheck.tiny_model(arch, **hparams), tokens, 6))
-    assert mlx_lm.generate(model, tokenizer, tokens, max_tokens=6).strip() == wanted.strip()
+    reply = mlx_lm.generate(model, tokenizer, tokens, max_tokens=6).replace("Ā", "\0")  # it leaves byte 0 undecoded
+    assert reply.strip() == wanted.strip()
 
 
 def make(*arguments):

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, ClassVar
 
+import numpy as np
+
 from kvengine.ext import (
     Apply,
     Array,
@@ -33,6 +35,7 @@ from kvengine.ext import (
     Source,
     Sum,
     Tensor,
+    Transform,
     TwoRopeParams,
     Weight,
     WindowParams,
@@ -46,9 +49,13 @@ _N_SPARSE = 10  # the first layers keep only the strongest gates
 _CUTOFF = 1.6448533535  # in standard deviations, which keeps 5%
 
 
-def _hf_n_ff(file: Source) -> Any:
-    widths = file.values["intermediate_size"]
-    return widths[0] if isinstance(widths, list) else widths
+def _same_in_every_layer(key: str) -> Codec:
+    """Published files give `n_ff` as a list. If its widths differ, the tensors will not fit."""
+
+    def read(file: Source) -> Any:
+        return widths[0] if isinstance(widths := file.values[key], list) else widths
+
+    return Codec(read, lambda hp: {key: hp.n_ff})
 
 
 def _hf_n_layer_kv(file: Source) -> Any:
@@ -62,11 +69,17 @@ class Gemma3nParams(WindowParams, TwoRopeParams):
     # Where no gate passes the cutoff, a norm with the usual epsilon would magnify rounding.
     eps: float = amend(HParams, "eps", 1e-2)
     tied: bool = amend(HParams, "tied", True)
-    n_ff: int = hparam(32, gguf="feed_forward_length", hf=Codec(_hf_n_ff, lambda hp: {"intermediate_size": hp.n_ff}))
+    n_ff: int = hparam(
+        32, gguf=_same_in_every_layer("feed_forward_length"), hf=_same_in_every_layer("intermediate_size")
+    )
+    # A folder has no embedding by layer for the image and audio tokens. A GGUF file has zeros there.
+    n_vocab_text: int = hparam(
+        288, gguf=Codec(lambda file: None), hf="vocab_size_per_layer_input", absent=lambda hp: hp["n_vocab"]
+    )
     n_layer_kv: int = hparam(
         2,
         gguf=Codec(
-            lambda file: file.values["block_count"] - file.values["attention.shared_kv_layers"],
+            lambda file: file.values["block_count"] - int(file.values["attention.shared_kv_layers"]),
             lambda hp: {"attention.shared_kv_layers": hp.n_layer - hp.n_layer_kv},
         ),
         hf=Codec(_hf_n_layer_kv, lambda hp: {"num_kv_shared_layers": hp.n_layer - hp.n_layer_kv}),
@@ -93,7 +106,11 @@ class Gemma3nParams(WindowParams, TwoRopeParams):
     def following(cls, values: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
         # llama.cpp divides the variance by n - 1 and transformers by n. With this cutoff, both keep the same gates.
         derived = {"cutoff": _CUTOFF * math.sqrt(values["n_ff"] / max(1, values["n_ff"] - 1))}
-        return super().following(values, given) | derived | {"n_layer": values["n_layer_kv"] + 2}
+        return (
+            super().following(values, given)
+            | derived
+            | {"n_layer": values["n_layer_kv"] + 2, "n_vocab_text": values["n_vocab"]}
+        )
 
     def check(self) -> None:
         super().check()
@@ -195,8 +212,9 @@ class _Trunk(Block):
     def __init__(self, hp: Gemma3nParams, places: Sequence[Name], layers: Sequence[Block]) -> None:
         n_embd, width = hp.n_embd, hp.n_embd_by_layer
         self.hp, self.layers = hp, layers
+        padded = Transform(lambda w: w[: hp.n_vocab_text], lambda w: np.pad(w, ((0, hp.n_vocab - len(w)), (0, 0))))
         self.table = Name("per_layer_token_embd", "model.embed_tokens_per_layer").weight.declare(
-            (hp.n_vocab, hp.n_layer * width), Role.EMBEDDING, gain=1 / math.sqrt(width)
+            (hp.n_vocab, hp.n_layer * width), Role.EMBEDDING, gain=1 / math.sqrt(width), transform=padded
         )
         self.project = Linear(
             Name("per_layer_model_proj", "model.per_layer_model_projection"), n_embd, hp.n_layer * width
@@ -263,7 +281,6 @@ class Gemma3n(Decoder[Gemma3nParams]):
         return {
             "hidden_activation": "gelu_pytorch_tanh",
             "layer_types": hp.layer_types(),
-            "vocab_size_per_layer_input": hp.n_vocab,
             "altup_active_idx": 0,
             "altup_num_inputs": _COPIES,
             "altup_correct_scale": True,

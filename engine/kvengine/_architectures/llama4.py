@@ -19,10 +19,12 @@ from kvengine.ext import (
     Graph,
     HParams,
     LlamaRopeParams,
+    ModelError,
     Name,
     Op,
     Residual,
     SelfAttention,
+    Source,
     Sum,
     Tensor,
     Window,
@@ -40,12 +42,23 @@ def _gguf_qk_norm(hp: "Llama4Params") -> dict[str, Any]:
     return {}
 
 
+def _hf_temperature_period(file: Source) -> Any:
+    if not file.values.get("attn_temperature_tuning", True):
+        raise ModelError("Llama 4 without attn_temperature_tuning is not implemented")
+    return file.values["floor_scale"]
+
+
 @dataclass(frozen=True)
 class Llama4Params(LlamaRopeParams, ExpertParams):
     n_layer: int = amend(HParams, "n_layer", _PERIOD)
     rope_scaling: str = amend(LlamaRopeParams, "rope_scaling", choices=("none", "linear", "llama3"), draws=("llama3",))
     chunk: int = hparam(8, gguf="attention.chunk_size", hf="attention_chunk_size", absent=8192, draws=(2, 3, 4, 16))
-    temperature_period: int = hparam(8, gguf="attention.temperature_length", hf="floor_scale", absent=8192)
+    temperature_period: int = hparam(
+        8,
+        gguf="attention.temperature_length",
+        hf=Codec(_hf_temperature_period, lambda hp: {"floor_scale": hp.temperature_period}),
+        absent=8192,
+    )
     n_expert: int = amend(ExpertParams, "n_expert", hf="num_local_experts")
     qk_norm: bool = hparam(
         True,

@@ -1,6 +1,6 @@
 """Mamba and Mamba-2: no attention. Each layer remembers a short convolution window and a decaying state."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -36,6 +36,10 @@ class PureMamba2Params(Mamba2Params):
     d_state: int = amend(Mamba2Params, "d_state", hf="state_size")
     n_group: int = amend(Mamba2Params, "n_group", hf="n_groups")
     n_ssm_head: int = amend(Mamba2Params, "n_ssm_head", hf="num_heads")
+
+    @classmethod
+    def following(cls, values: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+        return super().following(values, given) | {"eps": 1e-5}  # mlx-lm fixes it at this in the layers' first norm
 
 
 P = TypeVar("P", PureMambaParams, PureMamba2Params)
