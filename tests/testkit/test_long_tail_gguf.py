@@ -55,7 +55,9 @@ def test_a_header_alone_is_shrunk_without_llama_cpp(big_header, without_llama_cp
     assert path.stat().st_size < 2e6
 
 
-@pytest.mark.parametrize("arch", ["llama", "gemma3", "mamba2", "granitehybrid", "deepseek2", "qwen3next"])
+@pytest.mark.parametrize(
+    "arch", ["llama", "gemma3", "mamba2", "granitehybrid", "deepseek2", "qwen3next", "gpt-oss", "rwkv7"]
+)
 def test_a_shrunk_file_keeps_its_memory_and_loads(arch, without_llama_cpp, tmp_path):
     source = kvcheck.tiny_model(arch)
     source.save(tmp_path / "source.gguf")

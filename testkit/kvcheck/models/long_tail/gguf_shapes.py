@@ -17,12 +17,15 @@ _FORMULAS = (
     (r"ffn_gate_inp\.|exp_probs", "experts embd"),
     (r".*_shexp", "embd shared ff_exps ff"),
     (r".*_(ch)?exps", "embd ff_exp ff two_ff_exp"),
-    (r"ffn_(up|gate|down)|channel_mix", "embd ff two_ff"),
+    (r"ffn_(up|gate|down)|channel_mix_(key|value)", "embd ff two_ff"),
+    (r"time_mix_[agvw][12]", "embd decay iclr gate value_residual_mix"),
+    (r"time_mix_lerp", "embd mixes"),
     (r"attn_[qk]_norm", "key q k heads kv_heads"),
     (r"attn_(q_a|kv_a)", "embd q_rank kv_rank latent"),
     (r"attn_q_b", "q_rank q"),
     (r"attn_(k|v|kv)_b", "kv_rank unrotated value heads expanded"),
-    (r"attn_(qkv|gate)", "embd qkv ssm_conv inner out heads"),
+    (r"attn_qkv", "embd qkv ssm_conv"),
+    (r"attn_gate", "embd inner out heads"),
     (r"attn_q", "embd q two_q"),
     (r"attn_k", "embd k"),
     (r"attn_v", "embd v"),
@@ -55,7 +58,7 @@ def _shape(name: str, old: Header, new: Header, source: int, layer: int) -> Shap
     sizes = []
     for axis, size in enumerate(shape):
         order = sorted(formulas, key=lambda formula: (formula == "embd") != (axis == stream_axis))
-        if len(shape) == 3 and axis == 0:
+        if axis == 0 and ("exps" in kind or (len(shape) == 3 and kind.startswith("attn"))):
             order = ["experts" if "exps" in kind else "heads", *order]
         sizes.append(1 if size == 1 else next((after[formula] for formula in order if before[formula] == size), 0))
     return tuple(sizes)
@@ -111,4 +114,6 @@ def _sizes(header: Header, layer: int, n_vocab: int) -> dict[str, int]:
         "ssm_in": 2 * inner + 2 * groups * state + rank,
         "kernel": of("ssm.conv_kernel"),
         "short": of("shortconv.l_cache"),
+        "mixes": 6,
+        **{name: of(f"attention.{name}_lora_rank") for name in ("decay", "iclr", "gate", "value_residual_mix")},
     }
