@@ -64,6 +64,7 @@ def test_a_full_cache_refuses_a_decode(run):
         ("llama", (decode(3), Save(0), decode(1), Load(0, cut=1))),
         ("llama", (decode(3), decode(1, 4))),
         ("llama", (decode(3), decode(1, 1, start=-1))),
+        ("gpt2", (decode(3), decode(1, 1, start=100_000))),
     ],
 )
 def test_a_quirk_is_avoided_and_breaks_the_contract_in_a_strict_run(run, arch, ops):

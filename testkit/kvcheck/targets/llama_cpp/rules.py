@@ -3,6 +3,7 @@
 from kvcheck.cases.ops import Decode, Load, Op, SeqAdd, SeqCp, SeqDiv, SeqRm, seqs_named
 from kvcheck.oracle.contract import Duty, Verdict, room
 from kvcheck.oracle.history import History, within
+from kvcheck.targets.driver import batch_of
 from kvcheck.targets.protocol import Rule
 
 
@@ -79,14 +80,18 @@ def _unchecked_batch(history: History, op: Op, verdict: Verdict) -> bool:
     if not isinstance(op, Decode):
         return False
     any_id = history.options.kv_unified and not history.model.memory_spec.states
-    return any((feed.start or 0) < 0 or (any_id and max(feed.seqs) >= len(history.seqs)) for feed in op.feeds)
+    if any_id and max(seqs_named(op)) >= len(history.seqs):
+        return True
+    if verdict.duty is not Duty.MUST_REFUSE:
+        return False
+    return not all(0 <= (pos or 0) < history.model.memory_spec.n_positions for pos in batch_of(history, op).positions or ())
 
 
 QUIRKS = (
     Rule("a position belongs to a cell, so moving a shared one moves every sequence that has it", _moves_shared),
     Rule("a copy takes the source's latest recurrent state, whatever its range", _copies_earlier_state),
     Rule("a load that fails may have dropped what its destination held", _fails_over_tokens),
-    Rule("a batch may have a negative position, and in a unified cache an id past n_seq_max", _unchecked_batch),
+    Rule("nothing checks a batch's positions against the model, or its ids in a unified cache", _unchecked_batch),
 )
 
 
