@@ -1,5 +1,6 @@
 """The two targets that drive a Python library by writing a program."""
 
+import dataclasses
 import importlib.util
 import json
 import re
@@ -234,3 +235,33 @@ def test_a_reproducer_needs_nothing_but_the_library(name, finding, tmp_path):
     done = subprocess.run([sys.executable, "-I", program], capture_output=True, text=True, check=False)
     assert done.returncode == 1
     assert "AssertionError: the logits are off by" in done.stderr
+
+
+@pytest.mark.needs("transformers")
+def test_a_quirk_is_sent_only_in_a_strict_run():
+    known_entries("transformers")
+    case = case_of("bloom", [decode(s0=[1], s1=[1, 2])], cache="static")
+    assert kvcheck.replay(case, "transformers").steps[0].status is Status.NOT_SENT
+    assert kvcheck.replay(dataclasses.replace(case, strict=True), "transformers").failure.kind is Kind.EXCEPTION
+
+
+@pytest.mark.needs("transformers")
+def test_a_model_whose_cache_does_not_follow_from_its_config_makes_its_own():
+    case = dataclasses.replace(case_of("whisper", [decode(s0=[1, 2])]), model={"format": "hf"})
+    outcome = kvcheck.replay(case, "transformers")
+    assert (outcome.failure, outcome.tally.n_decodes) == (None, 3)
+
+
+@pytest.mark.needs("mlx-lm")
+@pytest.mark.parametrize("arch", ["falcon-h1", "gemma3n", "gpt-oss", "granitehybrid", "mamba2"])
+def test_a_rewritten_folder_computes_the_same_in_mlx_lm(arch):
+    outcome = kvcheck.replay(case_of(arch, [decode(s0=range(1, 12))]), "mlx-lm")
+    assert (outcome.unsupported, outcome.failure, outcome.tally.n_decodes) == (None, None, 3)
+
+
+@both
+def test_the_fuzzer_finds_a_fault_of_mamba_unaided(name):
+    known_entries(name)
+    (finding,) = kvcheck.find_faults(name, "mamba", examples=30, max_findings=1, n_ubatch=32, n_rollback=0).findings
+    assert finding.failure.kind is Kind.WRONG_LOGITS
+    assert len(finding.case.ops) <= 2

@@ -13,6 +13,9 @@ from kvcheck.targets.scripted.program import Program
 from kvcheck.targets.scripted.rules import OPS, PRECONDITIONS, rewinds_lossy_cache
 from kvcheck.targets.scripted.target import MOST_MODELS, ScriptedTarget, load, summary
 
+_REQUIRED = {"llama4": {"n_expert_used": 1}}
+"""Hyperparameters without which mlx-lm does not load a model."""
+
 REFUSALS = (Rule("a full window or a state cannot be trimmed, as can_trim_prompt_cache says", rewinds_lossy_cache),)
 
 
@@ -37,7 +40,7 @@ class MlxLmTarget(ScriptedTarget):
             menu["cache_type"] = ("f32", "f32", "f32", "q8_0")
         arithmetic = Arithmetic(f32_angles=True)
         return Capabilities(
-            ops=OPS, options=menu, preconditions=PRECONDITIONS, refusals=REFUSALS, arithmetic=arithmetic
+            ops=OPS, options=menu, hparams=_REQUIRED.get(model.arch, {}), preconditions=PRECONDITIONS, refusals=REFUSALS, arithmetic=arithmetic
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:

@@ -10,6 +10,7 @@ from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.tolerance import ROUNDING, relative_errors
 from kvcheck.targets.scripted.program import Dialect, Program
 from kvcheck.targets.scripted.target import MOST_MODELS, load, summary
+from kvengine import Model
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 
@@ -21,7 +22,7 @@ class Loaded:
     keyword: str
     """The argument of `forward` that takes the cache, and the field of its output that returns it."""
     makes_own_cache: bool
-    """Whether its cache is something other than a `DynamicCache`."""
+    """Whether its cache is other than `DynamicCache(config=model.config)`."""
     takes_positions: bool
     can_pad: bool
     """Whether left padding leaves its logits alone when there is no cache."""
@@ -66,12 +67,14 @@ def loaded(model: AnyModel, fused: bool) -> Loaded:
         raise Unsupported(f"the default attention of this {model.arch} differs from its eager one without any cache")
     try:
         cache = program.ask("model(torch.tensor([tokens]), use_cache=True)").get(keyword)
-    except Exception:  # the first decode will show it
-        cache = transformers.DynamicCache()
+    except Exception as error:  # the first decode makes the same call, and will show it
+        if not isinstance(model, Model):  # a shrunk config can be at odds with itself, and still run without a cache
+            raise Unsupported(f"this {model.arch} fails in its first pass with a cache: {summary(error)}") from None
+        cache = NotImplemented
     if cache is None:
         raise Unsupported(f"{model.arch} returns no cache in transformers")
     positions = "position_ids" in parameters
-    own = type(cache) is not transformers.DynamicCache
+    own = not _follows_from_config(cache, module.config)
     return Loaded(module, dialect, keyword, own, positions, _can_pad(program, tokens, plain, positions))
 
 
@@ -80,6 +83,16 @@ def padding_arguments(paddings: list[int], start: int, stop: int, *, positions: 
     mask = [[int(column >= padding) for column in range(mask_from, stop)] for padding in paddings]
     ids = [[max(column - padding, 0) for column in range(start, stop)] for padding in paddings]
     return f", attention_mask=torch.tensor({mask})" + (f", position_ids=torch.tensor({ids})" if positions else "")
+
+
+def _follows_from_config(cache: Any, config: Any) -> bool:
+    import transformers
+
+    try:
+        layers = transformers.DynamicCache(config=config).layers
+    except Exception:
+        return False
+    return type(cache) is transformers.DynamicCache and list(map(type, cache.layers)) == list(map(type, layers))
 
 
 def _plain_logits(loaded: Loaded, tokens: list[int]) -> Any:

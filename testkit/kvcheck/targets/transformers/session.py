@@ -10,16 +10,18 @@ from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.targets.scripted.session import Cache, Row, ScriptedSession
 from kvcheck.targets.transformers.loading import Loaded, padding_arguments
-from kvengine import Refused
+from kvengine import Model, Refused
 
 
 class TransformersSession(ScriptedSession):
     def __init__(self, loaded: Loaded, model: AnyModel, options: ContextOptions) -> None:
         if loaded.makes_own_cache and options.cache == "static":
-            raise Unsupported(f"{model.arch} has a cache class of its own, and no static one")
+            raise Unsupported(f"{model.arch} makes a cache of its own, and has no static one")
         super().__init__(loaded.dialect, loaded.model, model.n_vocab, options)
         self._loaded = loaded
         self._spec = model.memory_spec
+        # Without a config every layer is a plain one, which suits only a model that is known to need nothing else.
+        self._keeps_windows = options.swa_full and isinstance(model, Model) and self._spec.kind == "iswa"
         self._retired: list[Cache] = []
 
     def _feed(self, feeds: dict[int, list[int]]) -> None:
@@ -65,7 +67,7 @@ class TransformersSession(ScriptedSession):
             run(f"{cache.name} = None")
         elif options.cache == "static":
             run(f"{cache.name} = StaticCache(config=model.config, max_cache_len={options.n_ctx})")
-        elif options.swa_full and self._spec.kind == "iswa":
+        elif self._keeps_windows:
             run(f"{cache.name} = DynamicCache()")
         else:
             run(f"{cache.name} = DynamicCache(config=model.config)")
