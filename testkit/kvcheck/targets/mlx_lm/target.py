@@ -40,7 +40,12 @@ class MlxLmTarget(ScriptedTarget):
             menu["cache_type"] = ("f32", "f32", "f32", "q8_0")
         arithmetic = Arithmetic(f32_angles=True)
         return Capabilities(
-            ops=OPS, options=menu, hparams=_REQUIRED.get(model.arch, {}), preconditions=PRECONDITIONS, refusals=REFUSALS, arithmetic=arithmetic
+            ops=OPS,
+            options=menu,
+            hparams=_REQUIRED.get(model.arch, {}),
+            preconditions=PRECONDITIONS,
+            refusals=REFUSALS,
+            arithmetic=arithmetic,
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
