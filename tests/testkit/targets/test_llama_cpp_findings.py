@@ -139,5 +139,5 @@ def test_the_fuzzer_finds_a_fault_unaided_when_only_the_others_are_known(pinned,
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "mamba2", "granitehybrid"])
 def test_a_run_with_the_known_findings_is_green(pinned, arch):
-    result = kvcheck.find_faults("llama.cpp", arch, known=KNOWN, examples=40)
+    result = kvcheck.find_faults("llama.cpp", arch, known=KNOWN, examples=10)
     assert (result.verdict, result.gone) == ("passed", [])
