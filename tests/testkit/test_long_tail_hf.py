@@ -174,6 +174,8 @@ def test_a_type_that_is_not_causal_is_skipped_with_the_reason():
 
 def test_a_real_folder_without_an_architecture_is_judged_by_self_replay(tmp_path):
     saved(tmp_path, "opt")
+    with pytest.raises(ModelError, match="over itself"):
+        catalogue.open_model(tmp_path).save(tmp_path)
     case = Case("opt", TWO_DECODES, {"path": str(tmp_path)})
     outcome = kvcheck.run_case(kvcheck.load_target("transformers"), case)
     assert (outcome.failure, outcome.unsupported) == (None, None)

@@ -32,6 +32,8 @@ def copy_model(source: Path, path: Path, arch: str, dtype: str) -> None:
     """A real model keeps its own number format. Its files are linked, since they may be huge."""
     if dtype != "f32":
         raise ModelError(f"{source} cannot be converted to {dtype}")
+    if path.resolve() == source.resolve():
+        raise ModelError(f"{source} cannot be written over itself")
     with draft_of(path, arch, "hf" if source.is_dir() else "gguf") as draft:
         if source.is_dir():
             draft.mkdir()
