@@ -47,7 +47,19 @@ def keys(data, path=""):
 
 def write_report(path):
     target = "tests.testkit.adapters:DropsARow"
-    CliRunner().invoke(app, ["replay", str(SAMPLES / "case-format-1.json"), "--target", target, "--json", str(path)])
+    CliRunner().invoke(
+        app,
+        [
+            "replay",
+            str(SAMPLES / "case-format-1.json"),
+            "--target",
+            target,
+            "--json",
+            str(path),
+            "--out",
+            str(path.parent),
+        ],
+    )
 
 
 def test_a_report_has_every_key_of_format_1(tmp_path):

@@ -26,6 +26,7 @@ ModelPath = Annotated[Path | None, Option(metavar="PATH", help="A real GGUF file
 Known = Annotated[Path | None, Option(metavar="FILE", help="Accepted findings, which leave the exit status 0.")]
 Strict = Annotated[bool, Option("--strict", help="Also try the target's quirks, and count them as findings.")]
 SelfReplay = Annotated[bool, Option("--self-replay", help="Judge by self-replay even where there is an exact oracle.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Gets a folder for each finding.")]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write a JSON report.")]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit XML report.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")]
@@ -56,7 +57,7 @@ def run(
     self_replay: SelfReplay = False,
     known: Known = None,
     write_known: Annotated[Path | None, Option(metavar="FILE", help="Add the new findings to this file.")] = None,
-    out: Annotated[Path, Option(metavar="DIR", help="Where findings are written.")] = Path("kvcheck-findings"),
+    out: Out = Path("kvcheck-findings"),
     json_file: Json = None,
     junit: Junit = None,
     html: Html = None,
@@ -77,7 +78,7 @@ def replay(
     strict: Strict = False,
     self_replay: SelfReplay = False,
     known: Known = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write a failure's model and standalone program.")] = None,
+    out: Out = Path("kvcheck-findings"),
     json_file: Json = None,
     junit: Junit = None,
     html: Html = None,

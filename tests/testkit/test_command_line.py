@@ -126,6 +126,11 @@ def test_bad_use_exits_2_and_names_the_cause(kvcheck, line, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_make_says_where_llama_cpp_would_compute_otherwise(kvcheck):
+    assert "=8192" in kvcheck("make llama4 -o x.gguf").output
+    assert "llama.cpp" not in kvcheck("make llama -o x.gguf").output
+
+
 def test_cuda_without_cupy_exits_2(kvcheck, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     done = kvcheck("run --backend cuda")

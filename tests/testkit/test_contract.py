@@ -110,6 +110,7 @@ def test_the_tolerances_ceilings():
     assert [ceiling(cache_type) for cache_type in ("f32", "f16", "q8_0")] == [2e-5, 1e-2, 1e-1]
     assert ceiling("f32", MOST_SHIFTS) < 3.5e-5
     assert ceiling("q8_0", MOST_SHIFTS) < 0.18
+    assert ceiling("f32", trained=True) == 1e-3
     assert ceiling("f32", rounding="f16") == 1e-2
     assert ceiling("f32", peak=1000, f32_angles=True) < 2.6e-4
 

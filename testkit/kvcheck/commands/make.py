@@ -37,4 +37,8 @@ def main(
             f"{sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output])) / 1e6:.1f} MB"
         )
     print(f"wrote {output}: {model.arch}, {model.memory_spec.kind} memory, {size}")
+    if isinstance(model, Model) and format_of(output) == "gguf":
+        pins = model.architecture.llama_cpp_pins.items()
+        if flags := [f"--set {name}={value}" for name, value in pins if getattr(model.hparams, name) != value]:
+            print(f"llama.cpp loads it, but hard-codes other values; for the same logits there, add {' '.join(flags)}")
     return PASSED

@@ -12,10 +12,9 @@ from kvcheck.errors import UsageError
 from kvcheck.fuzz.known import load_known
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.search import Search, SearchOptions
-from kvcheck.report.run import Entry, Report, file_finding, replay_command
+from kvcheck.report.run import compile_report
 from kvcheck.report.text import describe_entry, describe_known, describe_setup, describe_steps, worst_error
 from kvcheck.targets.choice import TargetChoice
-from kvcheck.targets.protocol import version_of
 
 
 def main(
@@ -30,7 +29,7 @@ def main(
     strict: bool,
     self_replay: bool,
     known: Path | None,
-    out: Path | None,
+    out: Path,
     json_file: Path | None,
     junit: Path | None,
     html: Path | None,
@@ -51,17 +50,11 @@ def main(
         search = Search(runner, case.arch, SearchOptions(fixed=case.model, self_replay=case.self_replay), entries)
         outcome = search.replay(case)
     result = search.result
-    failures = [
-        file_finding(finding, runner.target, choice, out)
-        if out
-        else Entry(finding, (case.arch,), replay_command(file, choice))
-        for finding in result.findings
-    ]
-    report = Report(runner.target.name, version_of(runner.target), None, [result], failures, case.strict)
+    report = compile_report([result], runner.target, choice, out, seed=None, strict=case.strict, interrupted=False)
     files.write(report)
-    for entry in failures:
+    for entry in report.entries:
         print("\n".join(filter(None, (describe_entry(entry), entry.finding.failure.details))))
-    if failures:
+    if report.entries:
         return FINDINGS
     print("\n".join((describe_setup(case), *describe_steps(outcome), *describe_known(report))))
     if not outcome.tally.n_decodes and not any(result.known.values()):

@@ -81,6 +81,7 @@ class _Run:
         self._oracle = oracle
         self._capabilities = capabilities
         self._history = History.empty(case.build_model(), case.context)
+        self._arithmetic = dataclasses.replace(capabilities.arithmetic, trained="path" in case.model)
         self._strict = case.strict
         self._watch = watch
         self._events: list[Event] | None = [] if explain else None
@@ -167,7 +168,7 @@ class _Run:
         return lowest
 
     def _check_logits(self, before: History, op: Decode, result: Any) -> None:
-        expected = Expectation(self._oracle, before, op, self._history, self._capabilities.arithmetic)
+        expected = Expectation(self._oracle, before, op, self._history, self._arithmetic)
         if not expected.has_shape(result):
             raise _Failed(
                 Kind.WRONG_SHAPE, f"the logits have the shape {np.shape(result)}, and should have {expected.shape}"

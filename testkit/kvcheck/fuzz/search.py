@@ -144,7 +144,8 @@ class Search:
         for cache_type in dict.fromkeys([given["cache_type"]] if "cache_type" in given else drawn):
             options = ContextOptions(**{**given, "cache_type": cache_type})
             history = History.empty(model, options)
-            allowed = tolerance(history, history.seqs[0], target.capabilities(model, options).arithmetic)
+            arithmetic = dataclasses.replace(target.capabilities(model, options).arithmetic, trained="path" in hparams)
+            allowed = tolerance(history, history.seqs[0], arithmetic)
             if hidden := tuple(fault for fault, effect in effects.items() if effect < allowed):
                 self.result.blunt[cache_type] = hidden
 

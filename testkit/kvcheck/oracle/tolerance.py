@@ -9,6 +9,8 @@ from kvcheck.oracle.history import History, Sequence
 from kvengine.ext import HostArray
 
 ROUNDING = {"f32": 2e-5, "f16": 1e-2, "q8_0": 1e-1}
+TRAINED = 1e-3
+"""The least tolerance for a model from a file. Trained weights have outliers, which amplify a few rows' rounding."""
 MOST_SHIFTS = 8
 """Each shift re-rounds the keys. The fuzzer stops shifting a sequence after this many."""
 
@@ -21,6 +23,8 @@ class Arithmetic:
     """The narrowest format that activations pass through."""
     f32_angles: bool = False
     """Whether rotation angles are float32, so that their error grows with the position."""
+    trained: bool = False
+    """Whether the weights may be trained ones. The harness sets it."""
 
 
 def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> float:
@@ -28,6 +32,7 @@ def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> f
     cache = ROUNDING[history.options.cache_type if attention else "f32"]
     allowed = max(cache * math.sqrt(1 + sequence.n_shifts / 4), ROUNDING[arithmetic.rounding])
     allowed = max(allowed, ROUNDING[getattr(history.model, "rounding", "f32")])  # of a model with narrow weights
+    allowed = max(allowed, TRAINED * arithmetic.trained)
     if arithmetic.f32_angles and any(spec.rope for spec in attention):
         allowed += sequence.peak * 2.0**-22
     return allowed

@@ -67,12 +67,12 @@ def compile_report(
     """Writes a folder under `out` for each finding."""
     entries = []
     for group in grouped(results):
-        filed = [file_finding(finding, target, choice, out) for finding in group]
+        filed = [_file(finding, target, choice, out) for finding in group]
         entries.append(Entry(group[0], tuple(f.case.arch for f in group), filed[0].replay, filed[0].standalone))
     return Report(target.name, version_of(target), seed, results, entries, strict, interrupted)
 
 
-def file_finding(finding: Finding, target: Target, choice: TargetChoice, out: Path) -> Entry:
+def _file(finding: Finding, target: Target, choice: TargetChoice, out: Path) -> Entry:
     """The folder is named after the case's content, so a later run overwrites no other finding."""
     digest = hashlib.sha256(f"{target.name}{format_case(finding.case)}".encode()).hexdigest()[:6]
     words = (finding.case.arch, *list(dict.fromkeys(finding.pattern.ops))[:4], finding.failure.kind, digest)
@@ -88,10 +88,10 @@ def file_finding(finding: Finding, target: Target, choice: TargetChoice, out: Pa
             finding.case.build_model().save(folder / "model.gguf")
     except (UsageError, EngineError) as error:
         standalone = f"none: {error}"
-    return Entry(finding, (finding.case.arch,), replay_command(folder / "case.json", choice), standalone)
+    return Entry(finding, (finding.case.arch,), _replay_command(folder / "case.json", choice), standalone)
 
 
-def replay_command(path: Path, choice: TargetChoice) -> str:
+def _replay_command(path: Path, choice: TargetChoice) -> str:
     flags = {"--target": choice.name, "--backend": choice.backend, "--lib": choice.lib}
     given = [
         word for flag, value in flags.items() if value not in (None, "engine", "cpu") for word in (flag, str(value))
