@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from kvcheck.errors import Unsupported as Unsupported
     from kvcheck.errors import UsageError as UsageError
     from kvcheck.fuzz.findings import Finding as Finding
+    from kvcheck.fuzz.results import Result as Result
     from kvcheck.fuzz.run import run_case as run_case
-    from kvcheck.fuzz.search import Result as Result
     from kvcheck.fuzz.strategies import case_strategy as case_strategy
     from kvcheck.models.catalogue import AnyModel as AnyModel
     from kvcheck.models.tiny import tiny_model as tiny_model
@@ -64,7 +64,7 @@ _EXPORTS = {
     "kvcheck.fuzz.findings": "Finding",
     "kvcheck.cases.outcome": "Failure Kind Outcome Status",
     "kvcheck.fuzz.run": "run_case",
-    "kvcheck.fuzz.search": "Result",
+    "kvcheck.fuzz.results": "Result",
     "kvcheck.fuzz.strategies": "case_strategy",
     "kvcheck.models.catalogue": "AnyModel",
     "kvcheck.models.tiny": "tiny_model",

@@ -8,8 +8,10 @@ from kvcheck.cases.files import format_case, load_case
 from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.known import load_known
+from kvcheck.fuzz.options import SearchOptions
+from kvcheck.fuzz.results import Result
 from kvcheck.fuzz.runner import TIMEOUT, Runner
-from kvcheck.fuzz.search import Result, Search, SearchOptions, take_turns
+from kvcheck.fuzz.search import Search, take_turns
 from kvcheck.fuzz.strategies import USUAL_LENGTH
 from kvcheck.report.text import describe_failure
 from kvcheck.targets.choice import TargetChoice

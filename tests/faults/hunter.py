@@ -8,8 +8,9 @@ import warnings
 import numpy as np
 
 import kvcheck
+from kvcheck.fuzz.options import EXAMPLES, SearchOptions
 from kvcheck.fuzz.runner import Runner
-from kvcheck.fuzz.search import EXAMPLES, Search, SearchOptions, take_turns
+from kvcheck.fuzz.search import Search, take_turns
 from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
 from kvcheck.models import tiny
 from kvengine import Batch

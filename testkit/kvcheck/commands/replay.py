@@ -10,8 +10,9 @@ from kvcheck.commands.outputs import ReportFiles, require_writable
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.known import load_known
+from kvcheck.fuzz.options import SearchOptions
 from kvcheck.fuzz.runner import Runner
-from kvcheck.fuzz.search import Search, SearchOptions
+from kvcheck.fuzz.search import Search
 from kvcheck.report.run import compile_report
 from kvcheck.report.text import describe_entry, describe_known, describe_setup, describe_steps, worst_error
 from kvcheck.targets.choice import TargetChoice

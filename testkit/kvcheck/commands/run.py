@@ -12,8 +12,10 @@ from kvcheck.commands.outputs import ReportFiles, require_writable
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.known import append_known, load_known
+from kvcheck.fuzz.options import SearchOptions
+from kvcheck.fuzz.results import grouped
 from kvcheck.fuzz.runner import Runner
-from kvcheck.fuzz.search import Search, SearchOptions, grouped, take_turns
+from kvcheck.fuzz.search import Search, take_turns
 from kvcheck.models.catalogue import arch_like, canonical_name, open_model
 from kvcheck.report.run import compile_report
 from kvcheck.report.terminal import print_report, progress

@@ -1,6 +1,8 @@
 """Telling a model that the target computes differently from a cache that is wrong."""
 
 import contextlib
+import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,10 +17,11 @@ from kvcheck.targets.protocol import Target
 from kvengine import Model, Refused
 
 
-def require_same_arithmetic(target: Target, case: Case) -> None:
+def require_same_arithmetic(target: Target, case: Case, suspect: Sequence[int]) -> None:
     """Raise `Unsupported` if the target differs from the oracle before any cache is involved.
 
-    That is in a forward pass, if the session has one; else in one short batch, in a fresh context.
+    That is in a forward pass, if the session has one, also over the `suspect` tokens of the sequence that failed;
+    else in one short batch, in a fresh context.
     """
     model, options = case.build_model(), ContextOptions(n_seq_max=1)
     capabilities = target.capabilities(model, options)
@@ -28,18 +31,17 @@ def require_same_arithmetic(target: Target, case: Case) -> None:
         session = target.open(model, options)
     except Unsupported:
         return
-    windows = [] if hasattr(session, "forward") else [window.size for window in model.memory_spec.windows]
-    n_tokens = min(24, model.memory_spec.n_positions, *windows)
-    op = Decode((Feed((0,), tuple((7 + 37 * i) % model.n_vocab for i in range(n_tokens))),))
+    cacheless = hasattr(session, "forward")
+    windows = [] if cacheless else [window.size for window in model.memory_spec.windows]
+    usual = [(7 + 37 * i) % model.n_vocab for i in range(min(24, model.memory_spec.n_positions, *windows))]
+    arithmetic = dataclasses.replace(capabilities.arithmetic, trained="path" in case.model)
     before = History.empty(model, options)
-    with contextlib.closing(Driver(session, capabilities)) as driver:
-        try:
-            got = session.forward(op.feeds[0].tokens) if hasattr(session, "forward") else driver.send(before, op)
-        except Refused:
-            return
-    after = before.after(op)
-    wanted = reference_logits(model, (), after.seqs[0].entries)
-    if np.shape(got) == wanted.shape:
-        allowed = tolerance(after, after.seqs[0], capabilities.arithmetic)
-        if relative_errors(np.asarray(got), wanted).max() > allowed < after.seqs[0].entries[-1].record.margin:
-            raise Unsupported("the model's arithmetic differs from the oracle's before any cache is involved")
+    with contextlib.closing(Driver(session, capabilities)) as driver, contextlib.suppress(Refused):
+        for tokens in (usual, suspect) if cacheless else (usual,):
+            op = Decode((Feed((0,), tuple(tokens)),))
+            got = session.forward(tokens) if cacheless else driver.send(before, op)
+            sequence = before.after(op).seqs[0]
+            wanted, allowed = reference_logits(model, (), sequence.entries), tolerance(before, sequence, arithmetic)
+            comparable = np.shape(got) == wanted.shape and sequence.entries[-1].record.margin > allowed
+            if comparable and relative_errors(np.asarray(got), wanted).max() > allowed:
+                raise Unsupported("the model's arithmetic differs from the oracle's before any cache is involved")

@@ -17,6 +17,8 @@ LABELS = (
     "save all",
     "load all",
 )
+SILENT = {Kind.WRONG_LOGITS, Kind.WRONG_BOUNDS}
+"""One fault often shows as either."""
 
 
 def label(op: Op) -> str:

@@ -62,7 +62,7 @@ def run_case(target: Target, case: Case, *, explain: bool = False, watch: Watche
         oracle.close()
     if failure and failure.kind is Kind.WRONG_LOGITS:
         try:
-            _guarded(require_same_arithmetic, target, case)
+            _guarded(require_same_arithmetic, target, case, run.tokens_of(failure.seq or 0))
         except Unsupported as reason:
             return Outcome(unsupported=str(reason))
         except _Failed:
@@ -85,6 +85,9 @@ class _Run:
         self._strict = case.strict
         self._watch = watch
         self._events: list[Event] | None = [] if explain else None
+
+    def tokens_of(self, seq: int) -> list[int]:
+        return [entry.record.token for entry in self._history.seqs[seq].entries]
 
     def probe(self) -> None:
         """Only at the end: a decode flushes pending work, and would hide the faults in it."""

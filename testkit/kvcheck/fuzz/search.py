@@ -4,92 +4,25 @@ import dataclasses
 import itertools
 import statistics
 import time
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from kvcheck.cases.case import Case, ContextOptions, split_settings
-from kvcheck.cases.outcome import Kind, Outcome, Tally
-from kvcheck.errors import UsageError
+from kvcheck.cases.outcome import Outcome, Tally
 from kvcheck.fuzz.coverage import possible_states
 from kvcheck.fuzz.findings import Finding
 from kvcheck.fuzz.known import Known
-from kvcheck.fuzz.patterns import Pattern, labels
+from kvcheck.fuzz.options import SearchOptions
+from kvcheck.fuzz.patterns import SILENT, Pattern, labels
+from kvcheck.fuzz.results import Result
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink
-from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
+from kvcheck.fuzz.strategies import CaseMaker, entropies
 from kvcheck.models.catalogue import build_model, settings_for
 from kvcheck.oracle.history import History
 from kvcheck.oracle.sensitivity import sensitivity
 from kvcheck.oracle.tolerance import tolerance
 from kvengine import Model
-
-EXAMPLES = 100
-_SILENT = {Kind.WRONG_LOGITS, Kind.WRONG_BOUNDS}
-"""One fault often shows as either."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchOptions:
-    seed: int = 0
-    examples: int | None = None
-    """Cases for each architecture. Without it: as many as fit in `seconds`, or else the default number."""
-    seconds: float | None = None
-    max_findings: int = 20
-    shard: tuple[int, int] = (1, 1)
-    """Run only the first number's share of the cases, of as many shares as the second."""
-    length: int = USUAL_LENGTH
-    strict: bool = False
-    self_replay: bool = False
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-    """Hyperparameters and context options that are not drawn."""
-
-    def __post_init__(self) -> None:
-        for name in ("examples", "seconds", "max_findings", "length"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise UsageError(f"{name} must be more than 0, not {value}")
-        if not 1 <= self.shard[0] <= self.shard[1]:
-            raise UsageError(f"there is no shard {self.shard[0]} of {self.shard[1]}; they count from 1")
-
-    @property
-    def limit(self) -> int | None:
-        """The cases of all shards together."""
-        return self.examples or (None if self.seconds else EXAMPLES)
-
-    @property
-    def n_cases(self) -> int | None:
-        return self.limit and len(range(self.shard[0] - 1, self.limit, self.shard[1]))
-
-
-@dataclass
-class Result:
-    """Of the search on one architecture. It is filled in as the search goes, so an interrupt loses nothing."""
-
-    arch: str
-    memory: str
-    oracle: str
-    reached: dict[str, int]
-    """How many cases reached each state that this memory can be in."""
-    quirks: tuple[str, ...] = ()
-    """The target's, which only a strict search tries."""
-    n_cases: int = 0
-    seconds: float = 0.0
-    tally: Tally = field(default_factory=Tally)
-    """The worst error is that of the cases which passed."""
-    findings: list[Finding] = field(default_factory=list)
-    known: Counter[Known] = field(default_factory=Counter)
-    """The known findings that apply, and how many cases ran into each."""
-    gone: list[Known] = field(default_factory=list)
-    """The known findings whose own case now passes."""
-    blunt: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """By cache type: the smallest faults whose typical effect is under its tolerance. See `measure_bluntness`."""
-    unsupported: Counter[str] = field(default_factory=Counter)
-    """The cases that the target could not run, by reason."""
-
-    @property
-    def verdict(self) -> str:
-        return "failed" if self.findings else "passed" if self.tally.n_decodes else "skipped"
 
 
 class Search:
@@ -203,7 +136,7 @@ class Search:
         """Whether one is the other with extra steps."""
         kinds = general.pattern.kinds | special.pattern.kinds
         return (
-            (len(kinds) == 1 or kinds <= _SILENT)
+            (len(kinds) == 1 or kinds <= SILENT)
             and general.pattern.ops[-1:] == special.pattern.ops[-1:]
             and general.pattern.message == special.pattern.message
             and general.pattern.occurs_in(special.case)
@@ -236,13 +169,3 @@ def take_turns(searches: Sequence[Search], seconds: float | None) -> Iterator[Re
 def _with_kinds_of(finding: Finding, other: Finding) -> Finding:
     pattern = dataclasses.replace(finding.pattern, kinds=finding.pattern.kinds | other.pattern.kinds)
     return dataclasses.replace(finding, pattern=pattern)
-
-
-def grouped(results: Sequence[Result]) -> list[list[Finding]]:
-    """The findings of all architectures, with those of one pattern together."""
-    groups: dict[str, list[Finding]] = {}
-    for finding in (finding for result in results for finding in result.findings):
-        kinds = finding.pattern.kinds
-        shape = dataclasses.replace(finding.pattern, kinds=frozenset() if kinds <= _SILENT else kinds)
-        groups.setdefault(repr(shape), []).append(finding)
-    return list(groups.values())

@@ -45,6 +45,8 @@ class CaseMaker:
         menu = self.target.capabilities(model, ContextOptions()).options
         if stray := [name for name in menu if name not in OPTION_NAMES]:
             raise UsageError(f"in the adapter's Capabilities(options=...): {unknown('option', stray[0], OPTION_NAMES)}")
+        if "path" in hparams and "cache_type" in menu:  # on trained weights, q8_0 rounding is as large as a fault
+            menu = {**menu, "cache_type": [name for name in menu["cache_type"] if name != "q8_0"] or ["f32"]}
         try:
             options = ContextOptions(**{name: setup.pick(values) for name, values in menu.items()} | given)
         except OptionError as error:

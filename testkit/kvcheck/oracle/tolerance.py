@@ -9,8 +9,8 @@ from kvcheck.oracle.history import History, Sequence
 from kvengine.ext import HostArray
 
 ROUNDING = {"f32": 2e-5, "f16": 1e-2, "q8_0": 1e-1}
-TRAINED = 1e-3
-"""The least tolerance for a model from a file. Trained weights have outliers, which amplify a few rows' rounding."""
+TRAINED = {"f32": 1e-3, "f16": 3e-2, "q8_0": 5e-1}
+"""The same for a model from a file. Trained weights have outliers, which amplify a few rows' rounding."""
 MOST_SHIFTS = 8
 """Each shift re-rounds the keys. The fuzzer stops shifting a sequence after this many."""
 
@@ -29,10 +29,10 @@ class Arithmetic:
 
 def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> float:
     attention = history.model.memory_spec.attention
-    cache = ROUNDING[history.options.cache_type if attention else "f32"]
-    allowed = max(cache * math.sqrt(1 + sequence.n_shifts / 4), ROUNDING[arithmetic.rounding])
+    table = TRAINED if arithmetic.trained else ROUNDING
+    cache = table[history.options.cache_type if attention else "f32"]
+    allowed = max(cache * math.sqrt(1 + sequence.n_shifts / 4), table[arithmetic.rounding])
     allowed = max(allowed, ROUNDING[getattr(history.model, "rounding", "f32")])  # of a model with narrow weights
-    allowed = max(allowed, TRAINED * arithmetic.trained)
     if arithmetic.f32_angles and any(spec.rope for spec in attention):
         allowed += sequence.peak * 2.0**-22
     return allowed

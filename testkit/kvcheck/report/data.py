@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from kvcheck.cases.files import case_to_json
-from kvcheck.fuzz.search import Result
+from kvcheck.fuzz.results import Result
 from kvcheck.fuzz.wire import step_to_json
 from kvcheck.report.run import Entry, Report
 from kvcheck.report.text import describe_entry

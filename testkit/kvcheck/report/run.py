@@ -11,7 +11,7 @@ from kvcheck.cases.files import format_case, save_case
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.findings import Finding
 from kvcheck.fuzz.known import Known
-from kvcheck.fuzz.search import Result, grouped
+from kvcheck.fuzz.results import Result, grouped
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.protocol import Reproducing, Target, version_of
 from kvengine import EngineError

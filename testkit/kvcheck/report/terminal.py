@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvcheck.fuzz.coverage import STATES
-from kvcheck.fuzz.search import Result
+from kvcheck.fuzz.results import Result
 from kvcheck.report.run import Report
 from kvcheck.report.text import describe_entry, describe_known, describe_notes, worst_error
 
