@@ -9,9 +9,11 @@ from kvengine.ext import architectures
 
 @pytest.mark.parametrize("arch", [architecture.name for architecture in architectures()])
 def test_the_smallest_faults_stand_a_hundred_times_above_the_tolerance(arch):
-    effects = kvcheck.sensitivity(kvcheck.tiny_model(arch))
-    everywhere = np.concatenate(list(effects.values()))
-    assert np.mean(everywhere >= 100 * ROUNDING["f32"]) >= 0.95, {fault: min(sizes) for fault, sizes in effects.items()}
+    runs = [kvcheck.sensitivity(kvcheck.tiny_model(arch), seed=seed) for seed in range(3)]
+    assert runs[0]
+    for fault in runs[0]:
+        effects = np.concatenate([run[fault] for run in runs])
+        assert np.mean(effects >= 100 * ROUNDING["f32"]) >= 0.95, fault
 
 
 def test_the_usual_faint_weights_would_hide_them():

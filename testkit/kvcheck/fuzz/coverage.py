@@ -25,6 +25,8 @@ def reached(before: History, op: Op, after: History, lowest: Sequence[int]) -> I
         yield SHARED
     if isinstance(op, SeqRm) and any(b.record.depth > a.record.depth + 1 for s in live for a, b in pairwise(s.entries)):
         yield HOLES
+    # Where the target does not tell, a token that has left its window counts as evicted.
+    lowest = lowest or [s.next_pos - min(w.size for w in spec.windows) for s in after.seqs if spec.windows]
     if spec.windows and any(s.entries and low > s.entries[0].pos for s, low in zip(after.seqs, lowest, strict=False)):
         yield EVICTED
     if spec.attention and room(after) == 0:

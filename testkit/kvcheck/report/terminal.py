@@ -47,8 +47,8 @@ def print_report(console: Console, report: Report) -> None:
     for entry in report.entries:
         console.out(f"\n{describe_entry(entry)}")
 
-    columns = (Column(state, justify="right") for state in STATES)
-    reached = Table(Column("cases that reached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+    columns = (Column(state.replace(" ", "\n"), justify="right", no_wrap=True) for state in STATES)
+    reached = Table(Column("cases that\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
     for result in results:
         reached.add_row(Text(result.arch), *(str(result.reached.get(state, "-")) for state in STATES))
     console.print(reached)
