@@ -1,12 +1,13 @@
 """A model: an architecture, its hyperparameters and its weights."""
 
+import dataclasses
 import functools
 import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -91,6 +92,12 @@ class Model:
             window = (layer.window.size, layer.window.chunked) if layer.window else ()
             rates = (*layer.rope.frequencies, layer.rope.gain) if layer.rope else ()
             digest.update(np.array((layer.layer, layer.scale, layer.softcap or 0, *window, *rates), "<f4").tobytes())
+        for field in dataclasses.fields(self.hparams):
+            value = getattr(self.hparams, field.name)
+            # The weights show the sizes, but not constants such as eps. Leaving out those at their default lets a
+            # later version add one without disowning saved states.
+            if isinstance(value, float) and np.float32(value) != np.float32(cast(float, field.default)):
+                digest.update(field.name.encode() + np.array(value, "<f4").tobytes())
         for name in sorted(self.weights):
             digest.update(self.weights[name].data)
         return digest.digest()

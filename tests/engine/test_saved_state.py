@@ -79,6 +79,7 @@ def test_a_state_that_does_not_fit_leaves_the_destination_alone():
         (lambda own: eventful("llama", cache_type="f16").save_state(0), 0, "f16 cache"),
         (lambda own: eventful("mamba2").save_state(0), 0, "another model"),
         (lambda own: Context(tiny_model("llama", seed=1)).save_state(0), 0, "another model"),
+        (lambda own: Context(tiny_model("llama", eps=0.1)).save_state(0), 0, "another model"),
         (lambda own: Context(tiny_model("llama", rope_base=50)).save_state(0), 0, "another model"),
     ],
 )

@@ -14,7 +14,7 @@ SAMPLE = [
     "shift-overwrites-pending",
     "shift-uses-global-base",
     "window-one-too-wide",
-    "mask-sees-the-next-token",
+    "continuation-starts-from-zero",
     "ring-reads-to-cursor",
     "rewind-into-evicted",
     "rollback-keeps-the-state",

@@ -185,8 +185,8 @@ def test_ctrl_c_keeps_the_results_and_leaves_no_worker(tmp_path):
     note = tmp_path / "pid"
     command = [
         sys.executable,
-        "-m",
-        "kvcheck",
+        "-c",  # a background job, as CI may be, starts with SIGINT ignored
+        "import signal, kvcheck.cli; signal.signal(signal.SIGINT, signal.default_int_handler); kvcheck.cli.main()",
         "run",
         "llama",
         "--target",

@@ -166,7 +166,7 @@ def _like(path: Path, modified: int, frozen: str) -> AnyModel:
 @functools.lru_cache(maxsize=1)
 def _opened(path: Path, modified: int) -> AnyModel:
     arch = None
-    with contextlib.suppress(ModelError):  # the engine has its own words for a file that it cannot read
+    with contextlib.suppress(ModelError, OSError):  # the engine has its own words for a file that it cannot read
         arch = read_config(path)["model_type"] if path.is_dir() else read_gguf_header(path).arch
     if arch is None or _exact_name(arch):
         return Model.load(path)
