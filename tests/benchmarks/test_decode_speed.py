@@ -1,5 +1,7 @@
 """A one-token decode of tiny llama, beside transformers and llama.cpp on the same weights."""
 
+import contextlib
+import importlib.util
 import time
 
 import pytest
@@ -39,8 +41,8 @@ def transformers_steps(folder, backend):
     return prepare, step
 
 
-def llama_cpp_steps(model):
-    session = kvcheck.load_target("llama.cpp").open(model, kvcheck.ContextOptions(n_seq_max=1))
+def llama_cpp_steps(model, backend):
+    session = kvcheck.load_target("llama.cpp", backend=backend).open(model, kvcheck.ContextOptions(n_seq_max=1))
     n = len(PROMPT)
 
     def prepare():
@@ -50,12 +52,22 @@ def llama_cpp_steps(model):
     return prepare, lambda i: session.decode(Batch([5], [(0,)], [n + i], [True]))
 
 
-def seconds_a_token(prepare, step, clock):
-    prepare()
-    start = clock()
-    for i in range(N_STEPS):
-        step(i)
-    return (clock() - start) / N_STEPS
+def best_times(benchmark, engines, clock):
+    """Seconds a token. The engines take turns, so that a busy machine slows all alike."""
+    best = dict.fromkeys(engines, float("inf"))
+
+    def one_round():
+        for name, (prepare, step) in engines.items():
+            prepare()
+            start = clock()
+            for i in range(N_STEPS):
+                step(i)
+            best[name] = min(best[name], (clock() - start) / N_STEPS)
+
+    benchmark.pedantic(one_round, rounds=30)
+    benchmark.extra_info.update({f"{name}, us": round(seconds * 1e6) for name, seconds in best.items()})
+    print(benchmark.extra_info)
+    return best
 
 
 @pytest.mark.needs("transformers", "llama.cpp")
@@ -63,30 +75,18 @@ def test_decode_on_the_cpu_is_three_times_as_fast_as_transformers(benchmark, tin
     engines = {
         "kvengine": engine_steps(tiny_model("llama"), "cpu"),
         "transformers": transformers_steps(tiny_model_path("llama", format="hf"), "cpu"),
-        "llama.cpp": llama_cpp_steps(tiny_model("llama")),
+        "llama.cpp": llama_cpp_steps(tiny_model("llama"), "cpu"),
     }
-    best = dict.fromkeys(engines, float("inf"))
-
-    def one_round():  # by turns, so that a busy machine slows all three alike
-        for name, steps in engines.items():
-            best[name] = min(best[name], seconds_a_token(*steps, time.thread_time))
-
-    benchmark.pedantic(one_round, rounds=30)
-    benchmark.extra_info.update({f"{name}, us": round(seconds * 1e6) for name, seconds in best.items()})
-    print(benchmark.extra_info)
+    best = best_times(benchmark, engines, time.thread_time)
     assert best["transformers"] / best["kvengine"] >= 3
 
 
 @pytest.mark.needs("cuda")
-def test_decode_on_cuda_beside_the_cpu(benchmark, tiny_model):
+def test_decode_on_cuda_beside_whichever_peers_can_use_the_card(benchmark, tiny_model, tiny_model_path):
     engines = {backend: engine_steps(tiny_model("llama"), backend) for backend in ("cpu", "cuda")}
-    best = dict.fromkeys(engines, float("inf"))
-
-    def one_round():
-        for name, steps in engines.items():
-            best[name] = min(best[name], seconds_a_token(*steps, time.perf_counter))
-
-    benchmark.pedantic(one_round, rounds=30)
-    benchmark.extra_info.update({f"{name}, us": round(seconds * 1e6) for name, seconds in best.items()})
-    print(benchmark.extra_info)
+    if importlib.util.find_spec("transformers") and importlib.import_module("torch").cuda.is_available():
+        engines["transformers"] = transformers_steps(tiny_model_path("llama", format="hf"), "cuda")
+    with contextlib.suppress(kvcheck.UsageError):
+        engines["llama.cpp"] = llama_cpp_steps(tiny_model("llama"), "cuda")
+    best_times(benchmark, engines, time.perf_counter)
     assert engines["cuda"][1](0) == pytest.approx(engines["cpu"][1](0), abs=1e-4)

@@ -49,6 +49,7 @@ def test_a_file_means_the_same_however_it_is_saved(encoding, text, tmp_path):
         ('"2": [9]', '"two": [9]', "step 7: the keys of"),
         ('"src": 0,', '"src": 0', "line 4, column"),
         ('"ops": [', '"ops": [' + "0," * 100_000, "100,000 operations at most"),
+        ("[5, 6", "[" + "5," * 100_000 + "6", "100,000 tokens at most"),
         ("[5, 6, 7, 8]", "[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value[:20],

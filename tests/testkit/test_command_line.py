@@ -101,7 +101,7 @@ def test_make_writes_what_load_reads_and_run_fuzzes(kvcheck):
         ("run llama --set window=4", "unknown hyperparameter 'window'"),
         ("run llama --set n_head=3", "must be a multiple of n_head_kv"),
         ("run llama --set n_embd", "two parts joined by '='"),
-        ("run llama --set n_embd=16000000 --set n_ff=16000000", "bytes are needed"),
+        ("run llama --set n_embd=16000000 --set n_ff=16000000", "500,000,000 at most"),
         ("run --backend gpu", "unknown backend"),
         ("run --lib /usr", "needs --target llama.cpp"),
         ("run --target llama.cpp --lib nowhere", "does not exist"),

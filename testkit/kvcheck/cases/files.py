@@ -16,7 +16,7 @@ from kvengine import EngineError
 from kvengine.ext import staged, unknown
 
 FORMAT = 1
-MOST_OPS, MOST_TOKENS = 100_000, 1_000_000
+MOST_OPS = MOST_TOKENS = 100_000
 _LARGEST = 2**31 - 1
 
 
@@ -51,6 +51,8 @@ def parse_case(text: str) -> Case:
         raise CaseError("the JSON is nested too deeply") from None
     except (EngineError, ValueError) as error:
         raise CaseError(str(error)) from None
+    if sum(len(feed.tokens) for op in case.ops if isinstance(op, Decode) for feed in op.feeds) > MOST_TOKENS:
+        raise CaseError(f"a case may have {MOST_TOKENS:,} tokens at most: the oracle keeps a record of each")
     saved = set()
     for number, op in enumerate(case.ops, 1):
         if isinstance(op, Save):
@@ -144,8 +146,6 @@ def _decode_from_json(data: dict[str, Any]) -> Decode:
             raise CaseError(f"sequence {key} needs a list of one or more tokens")
         start = _number(starts.get(key), '"start"', nullable=True)
         feeds.append(Feed(seqs, tuple(_number(token, "a token") for token in tokens), start))
-    if sum(len(feed.tokens) for feed in feeds) > MOST_TOKENS:
-        raise CaseError(f"a decode may have {MOST_TOKENS:,} tokens at most")
     logits: Any = str(data.get("logits", "all")).lower()
     if logits not in ("all", "last", "none"):
         raise CaseError(unknown('"logits"', logits, ("all", "last", "none")))

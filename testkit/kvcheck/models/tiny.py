@@ -1,12 +1,15 @@
 """Building a tiny model."""
 
 import functools
+import math
 from typing import Any
 
 from kvcheck.models.tokenizer import favour_ascii, tiny_tokenizer
 from kvcheck.models.weights import random_values
 from kvengine import Model, ModelError
 from kvengine.ext import Architecture, HostArray, HParams, Source, Weight, find_architecture
+
+MOST_WEIGHTS = 500_000_000
 
 
 def tiny_model(arch: str, seed: int = 0, **hparams: Any) -> Model:
@@ -22,6 +25,9 @@ def tiny_model(arch: str, seed: int = 0, **hparams: Any) -> Model:
 
 @functools.lru_cache(maxsize=32)
 def _build(architecture: Architecture[Any], hparams: HParams, seed: int) -> Model:
+    n_weights = sum(math.prod(weight.shape) for weight in architecture.load_tensors(hparams))
+    if n_weights > MOST_WEIGHTS:
+        raise ModelError(f"that would be {n_weights:,} weights, and a random model may have {MOST_WEIGHTS:,} at most")
     tokenizer = tiny_tokenizer(hparams.n_vocab)
     head = "token_embd.weight" if hparams.tied else "output.weight"
 
