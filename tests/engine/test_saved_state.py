@@ -101,14 +101,28 @@ def test_any_changed_byte_is_noticed(data):
         context.load_state(state, 3)
 
 
+def resealed(state, arrays):
+    body = safetensors.numpy.save(arrays)
+    header = state[:12] + struct.pack("<Q", len(body)) + state[20:60]
+    return header + hashlib.sha256(header + body).digest() + body
+
+
 def test_wrong_arrays_under_a_right_checksum_are_refused():
     context = eventful("granitehybrid")
     state, before = context.save_state(0), context.save_state()
     arrays = safetensors.numpy.load(state[92:])
     for name, array in arrays.items():
         for wrong in ({}, {name: array[:0]}, {name: array.astype(np.float64)}):
-            body = safetensors.numpy.save({**{key: arrays[key] for key in arrays if key != name}, **wrong})
-            header = state[:12] + struct.pack("<Q", len(body)) + state[20:60]
             with pytest.raises(Refused):
-                context.load_state(header + hashlib.sha256(header + body).digest() + body, 3)
+                context.load_state(resealed(state, {**{k: arrays[k] for k in arrays if k != name}, **wrong}), 3)
     assert context.save_state() == before
+
+
+@pytest.mark.parametrize(("index", "position"), [(0, -1), (0, 3), (-1, 2**31 - 1)])
+def test_impossible_positions_under_a_right_checksum_are_refused(index, position):
+    context = eventful("llama")
+    arrays = safetensors.numpy.load((state := context.save_state(0))[92:])
+    arrays["timeline.0"] = arrays["timeline.0"].copy()
+    arrays["timeline.0"][0, index] = position
+    with pytest.raises(BadState, match="positions are not valid"):
+        context.load_state(resealed(state, arrays), 3)
