@@ -29,7 +29,7 @@ class Search:
     def __init__(self, runner: Runner, arch: str, options: SearchOptions, known: Sequence[Known] = ()) -> None:
         """Raises at once if the architecture or a fixed value is not valid."""
         hparams, context = split_settings(options.fixed)
-        hparams = dict(settings_for(arch, hparams, getattr(runner.target, "model_format", None)))
+        hparams = settings_for(arch, hparams, getattr(runner.target, "model_format", None))
         capabilities = runner.target.capabilities(build_model(arch, hparams), ContextOptions(**context))
         hparams = hparams if "path" in hparams else {**capabilities.hparams, **hparams}
         options = dataclasses.replace(options, fixed={**hparams, **context})

@@ -115,13 +115,6 @@ def edited(before: History, op: Op, after: History) -> list[tuple[Sequence, Sequ
     return []
 
 
-def comes_back_into_view(history: History, old: Sequence, new: Sequence) -> bool:
-    return any(
-        {entry.record for entry in new.in_view(window)} - {entry.record for entry in old.in_view(window)}
-        for window in history.model.memory_spec.windows
-    )
-
-
 def oldest_returning(before: History, op: Op, after: History) -> dict[int, int]:
     """By sequence: the position, before the edit, of the oldest token that it brings back into view."""
     seqs = [(op.src, op.dst)] if isinstance(op, SeqCp) else [(seq, seq) for seq in range(len(before.seqs))]
