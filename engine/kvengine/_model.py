@@ -14,6 +14,7 @@ import numpy as np
 from kvengine import _formats
 from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
+from kvengine._formats.contents import Contents
 from kvengine._graph.storage import Storage, allocate
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams
@@ -41,6 +42,8 @@ class Model:
         self.hparams = hparams
         self.tokenizer = tokenizer
         """Written by `save`. `load` leaves it None."""
+        self.path: Path | None = None
+        """The file or folder that `load` read it from."""
         self.layers = tuple(every if layers is None else sorted(set(layers)))
         self.memory_spec = architecture.create_memory(hparams).only(self.layers)
         self.declarations = tuple(w for w in architecture.load_tensors(hparams) if w.layer in (None, *self.layers))
@@ -59,21 +62,26 @@ class Model:
     def load(cls, path: str | os.PathLike[str], *, layers: Collection[int] | None = None) -> "Model":
         """Open a GGUF file or a Hugging Face folder. Quantised weights become float32."""
         try:
-            return cls(*_formats.read(Path(path)), layers=layers)
+            model = cls(*_formats.read(Path(path)), layers=layers)
         except ModelError as error:
             raise ModelError(f"{path}: {error}") from None
+        model.path = Path(path)
+        return model
 
     def save(self, path: str | os.PathLike[str], *, dtype: str = "f32") -> None:
         """Write a GGUF file if `path` ends in .gguf, else a Hugging Face folder. It appears whole or not at all."""
         if len(self.layers) < self.hparams.n_layer:
             raise ModelError("a model that was loaded without some of its layers cannot be saved")
-        _formats.write(Path(path), self.architecture, self.hparams, self.weights, dtype, self.tokenizer)
+        _formats.write(Path(path), self._contents(), dtype, self.tokenizer)
 
     def only(self, layers: Collection[int]) -> "Model":
         """This model without its other layers."""
         if not set(layers) <= set(self.layers):
             raise ModelError(f"the layers {sorted(layers)} are not among this model's, {list(self.layers)}")
-        return Model(self.architecture, self.hparams, lambda weight: self.weights[weight.name], layers=layers)
+        return Model(*self._contents(), layers=layers)
+
+    def _contents(self) -> Contents:
+        return Contents(self.architecture, self.hparams, lambda weight: self.weights[weight.name])
 
     @property
     def arch(self) -> str:

@@ -11,28 +11,17 @@ from kvengine._blocks.classic import ClassicDecoder, ClassicParams
 from kvengine._blocks.decoder import Decoder
 from kvengine._blocks.experts import EXPERT_BY_EXPERT, ExpertParams, Experts
 from kvengine._blocks.feed_forward import MLP, GatedMLP
+from kvengine._blocks.mamba import MambaMixer, MambaParams, dt_rank_under
+from kvengine._blocks.mamba2 import NO_STEP_LIMIT, Mamba2Mixer, Mamba2Params, WideMamba2Params
 from kvengine._blocks.patterns import HybridParams, WindowParams, attention_among, period_under
-from kvengine._blocks.rotary import (
-    LlamaRopeParams,
-    PartialRopeParams,
-    RopeParams,
-    TwoRopeParams,
-    hf_rope_value,
-    hf_scaling_key,
-)
-from kvengine._blocks.state_space import (
-    LOG_RATE,
-    NO_STEP_LIMIT,
-    CausalConv,
-    Mamba2Mixer,
-    Mamba2Params,
-    MambaMixer,
-    MambaParams,
-    WideMamba2Params,
-    dt_rank_under,
-)
+from kvengine._blocks.rotary import RopeParams, hf_rope_value, hf_scaling_key
+from kvengine._blocks.rotary_variants import LlamaRopeParams, PartialRopeParams, TwoRopeParams
+from kvengine._blocks.state_space import LOG_RATE, CausalConv
 from kvengine._errors import ModelError, unknown
 from kvengine._formats.atomic import staged
+from kvengine._formats.gguf_header import GgufHeader, read_gguf_header
+from kvengine._formats.gguf_writer import gguf_writer
+from kvengine._formats.hf_config import read_hf_config
 from kvengine._formats.tokenizer_files import add_to_folder, add_to_gguf
 from kvengine._graph.builder import Graph, Tensor
 from kvengine._graph.node import TOKENS
@@ -44,7 +33,7 @@ from kvengine._memory.part import AttentionPart, Draft, MemoryPart, MemorySetup,
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import Codec, Format, HParams, Source, amend, hparam, null_for_zero
 from kvengine._spec.memory import AttentionSpec, MemoryKind, MemorySpec, Rope, StateSpec, Window
-from kvengine._spec.registry import architectures, find_architecture, register
+from kvengine._spec.registry import architectures, find_architecture, folded_name, register
 from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Role, Transform, Weight
 
@@ -79,6 +68,7 @@ __all__ = [
     "Experts",
     "Format",
     "GatedMLP",
+    "GgufHeader",
     "Graph",
     "HParams",
     "HostArray",
@@ -132,14 +122,18 @@ __all__ = [
     "bytes_needed",
     "dt_rank_under",
     "find_architecture",
+    "folded_name",
     "fused_by_head",
     "get_backend",
+    "gguf_writer",
     "hf_rope_value",
     "hf_scaling_key",
     "hparam",
     "null_for_zero",
     "paired_in_gguf",
     "period_under",
+    "read_gguf_header",
+    "read_hf_config",
     "register",
     "simulated_backend",
     "staged",

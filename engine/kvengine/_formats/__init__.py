@@ -1,21 +1,14 @@
 """Reading and writing GGUF files and Hugging Face folders."""
 
 import importlib
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError, unknown
 from kvengine._formats.atomic import staged
-from kvengine._spec.architecture import Architecture
-from kvengine._spec.hparams import HParams
+from kvengine._formats.contents import Contents
+from kvengine._formats.gguf_writer import DTYPES
 from kvengine._spec.tokenizer import Tokenizer
-from kvengine._spec.weights import Weight
-
-DTYPES = ("f32", "f16", "bf16", "q8_0")
-
-Contents = tuple[Architecture[Any], HParams, Callable[[Weight], HostArray]]
 
 
 def _format(*, gguf: bool) -> Any:
@@ -35,14 +28,7 @@ def read(path: Path) -> Contents:
     return contents
 
 
-def write(
-    path: Path,
-    architecture: Architecture[Any],
-    hp: HParams,
-    weights: Mapping[str, HostArray],
-    dtype: str,
-    tokenizer: Tokenizer | None,
-) -> None:
+def write(path: Path, contents: Contents, dtype: str, tokenizer: Tokenizer | None) -> None:
     if dtype not in DTYPES:
         raise ModelError(unknown("dtype", dtype, DTYPES))
     gguf = path.suffix.lower() == ".gguf"
@@ -50,6 +36,6 @@ def write(
         raise ModelError(f"{path} is a {'folder' if gguf else 'file; name a GGUF file *.gguf, or give a folder'}")
     try:
         with staged(path) as draft:
-            _format(gguf=gguf).write(draft, architecture, hp, weights, dtype, tokenizer)
+            _format(gguf=gguf).write(draft, contents, dtype, tokenizer)
     except OSError as error:
         raise ModelError(f"{path} cannot be written: {error.strerror or error}") from None

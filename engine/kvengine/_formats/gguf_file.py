@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,14 @@ import numpy as np
 from gguf.constants import GGMLQuantizationType as Quant
 from gguf.constants import GGUFValueType as Value
 
-from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
-from kvengine._formats import Contents
 from kvengine._formats.agreement import check_tensors, read_hparams
-from kvengine._formats.gguf_header import StoredTensor, read_header
+from kvengine._formats.contents import Contents
+from kvengine._formats.gguf_header import read_gguf_header
+from kvengine._formats.gguf_tensors import StoredTensor, map_tensors
+from kvengine._formats.gguf_writer import gguf_writer
 from kvengine._formats.tokenizer_files import add_to_gguf
-from kvengine._spec.architecture import Architecture
-from kvengine._spec.hparams import HParams, Source
+from kvengine._spec.hparams import Source
 from kvengine._spec.registry import find_architecture
 from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Role
@@ -40,50 +39,39 @@ def read(path: Path) -> Contents:
     hp = read_hparams(architecture, Source(values, "gguf", {key: tensor.shape for key, tensor in tensors.items()}))
     shapes = {weight.name: weight.shape for weight in architecture.load_tensors(hp)}
     check_tensors(architecture, shapes.items(), {key: tensor.shape for key, tensor in tensors.items()})
-    return architecture, hp, lambda weight: tensors[weight.name].values().reshape(weight.shape)
+    return Contents(architecture, hp, lambda weight: tensors[weight.name].values().reshape(weight.shape))
 
 
 def _read_shards(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """A large model is split over files that are numbered in their names. The first holds the keys."""
-    keys, tensors = read_header(path)
+    header = read_gguf_header(path)
+    keys, tensors = dict(header.keys), map_tensors(path, header)
     if keys.get("split.count", 1) in (0, 1):
         return keys, tensors
     if not (numbered := _SHARD.fullmatch(path.name)):
         raise ModelError("the file is one part of a split model, but is not named like model-00001-of-00003.gguf")
     stem, count = numbered.groups()
     for i in range(1, int(count) + 1):
-        more_keys, more_tensors = read_header(path.with_name(f"{stem}-{i:05}-of-{count}.gguf"))
-        keys |= more_keys
-        tensors |= more_tensors
+        header = read_gguf_header(shard := path.with_name(f"{stem}-{i:05}-of-{count}.gguf"))
+        keys |= header.keys
+        tensors |= map_tensors(shard, header)
     return keys, tensors
 
 
-def write(
-    path: Path,
-    architecture: Architecture[Any],
-    hp: HParams,
-    weights: Mapping[str, HostArray],
-    dtype: str,
-    tokenizer: Tokenizer | None,
-) -> None:
-    writer = gguf.GGUFWriter(path, architecture.name)
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
-    for key, value in architecture.file_keys(hp, "gguf").items():
-        if key == _DIVISORS:
-            writer.add_tensor(key, np.array(value, np.float32))
-        elif isinstance(value, list | tuple):
-            writer.add_key_value(f"{architecture.name}.{key}", list(value), Value.ARRAY, _VALUE_TYPES[type(value[0])])
-        elif value is not None:
-            writer.add_key_value(f"{architecture.name}.{key}", value, _VALUE_TYPES[type(value)])
-    add_to_gguf(writer, tokenizer)
-    for weight in architecture.load_tensors(hp):
-        # As in llama.cpp's own files, only wide matrices are narrowed.
-        is_matrix = weight.role in (Role.PROJECTION, Role.EMBEDDING) and weight.shape[-1] % 32 == 0
-        kind = Quant[dtype.upper()] if is_matrix and len(weight.shape) > 1 else Quant.F32
-        writer.add_tensor(weight.name, gguf.quants.quantize(weights[weight.name], kind), raw_dtype=kind)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+def write(path: Path, contents: Contents, dtype: str, tokenizer: Tokenizer | None) -> None:
+    architecture, hp, values = contents
+    with gguf_writer(path, architecture.name, dtype) as writer:
+        for key, value in architecture.file_keys(hp, "gguf").items():
+            name = f"{architecture.name}.{key}"
+            if key == _DIVISORS:
+                writer.add_tensor(key, np.array(value, np.float32))
+            elif isinstance(value, list | tuple):
+                writer.add_key_value(name, list(value), Value.ARRAY, _VALUE_TYPES[type(value[0])])
+            elif value is not None:
+                writer.add_key_value(name, value, _VALUE_TYPES[type(value)])
+        add_to_gguf(writer, tokenizer)
+        for weight in architecture.load_tensors(hp):
+            # As in llama.cpp's own files, only wide matrices are narrowed.
+            is_matrix = weight.role in (Role.PROJECTION, Role.EMBEDDING) and weight.shape[-1] % 32 == 0
+            kind = Quant[dtype.upper()] if is_matrix and len(weight.shape) > 1 else Quant.F32
+            writer.add_tensor(weight.name, gguf.quants.quantize(values(weight), kind), raw_dtype=kind)

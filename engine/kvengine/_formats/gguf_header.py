@@ -1,18 +1,16 @@
-"""The header of a GGUF file.
+"""The header of a GGUF file. The rest of the file may be missing.
 
 The `gguf` package's reader trusts the counts in a file, so one damaged byte can keep it busy for hours; it also takes
 seconds over a real vocabulary. This one checks each count against the bytes that are left, and skips the tokenizer.
 """
 
-import math
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
-from gguf.constants import GGMLQuantizationType as Quant
 
 from kvengine._backends.base import HostArray, Shape
 from kvengine._errors import ModelError
@@ -23,26 +21,23 @@ _MOST_ENTRIES = 1 << 17  # keys, tensors, or the items of a list that is kept
 _MOST_STRINGS = 1 << 22
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
+class TensorEntry(NamedTuple):
     shape: Shape
-    kind: Quant
-    data: HostArray
-    """The bytes, mapped from the file."""
-
-    def values(self) -> HostArray:
-        rows = self.data.reshape(math.prod(self.shape[:-1]), -1)
-        try:
-            with np.errstate(all="ignore"):  # a damaged scale is no reason for a warning
-                array: HostArray = gguf.quants.dequantize(rows, self.kind)
-        except NotImplementedError:
-            raise ModelError(f"{self.name} is of type {self.kind.name}, which cannot be read") from None
-        return array.reshape(self.shape)
+    """In NumPy's order."""
+    type_id: int
+    offset: int
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    """The keys, without the tokenizer's, and the tensors."""
+@dataclass(frozen=True)
+class GgufHeader:
+    keys: Mapping[str, Any]
+    """Without the tokenizer's."""
+    tensors: Mapping[str, TensorEntry]
+    size: int
+    """In bytes, before any padding."""
+
+
+def read_gguf_header(path: Path) -> GgufHeader:
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise ModelError("not a GGUF file")
@@ -56,42 +51,24 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         value = cursor.value(cursor.number("I"), keep=not key.startswith("tokenizer."))
         if value is not None:
             keys[key] = value
-    entries = [(cursor.text(), cursor.shape(), cursor.number("I"), cursor.number("Q")) for _ in range(n_tensors)]
-    alignment = keys.get("general.alignment", 32)
-    if type(alignment) is not int or alignment < 1:
-        raise _damaged(f"the alignment is {alignment!r}")
-    body = cursor.data[-(-cursor.at // alignment) * alignment :]
-    tensors = {entry[0]: _stored(body, *entry) for entry in entries}
-    if sum(tensor.data.size for tensor in tensors.values()) > body.size:
-        raise _damaged("its tensors overlap")
-    return keys, tensors
+    tensors = {
+        cursor.text(): TensorEntry(cursor.shape(), cursor.number("I"), cursor.number("Q")) for _ in range(n_tensors)
+    }
+    return GgufHeader(keys, tensors, cursor.at)
 
 
-def _stored(body: HostArray, name: str, shape: Shape, type_id: int, start: int) -> StoredTensor:
-    if type_id not in gguf.GGML_QUANT_SIZES:
-        raise _damaged(f"{name!r} has the unknown type {type_id}")
-    block, block_bytes = gguf.GGML_QUANT_SIZES[Quant(type_id)]
-    end = start + math.prod(shape) // block * block_bytes
-    if not shape or 0 in shape or shape[-1] % block:
-        raise _damaged(f"{name!r} has the shape {shape}")
-    if end > body.size:
-        raise _damaged(f"{name!r} ends after the file does")
-    return StoredTensor(name, shape, Quant(type_id), np.asarray(body[start:end]))
-
-
-def _damaged(how: str) -> ModelError:
+def damaged(how: str) -> ModelError:
     return ModelError(f"the GGUF file is truncated or damaged: {how}")
 
 
 class _Cursor:
     def __init__(self, data: HostArray, at: int) -> None:
-        self.data = data
         self.at = at
         self._bytes = data.data
 
     def take(self, size: int) -> memoryview:
         if self.at + size > len(self._bytes):
-            raise _damaged("its header ends after the file does")
+            raise damaged("its header ends after the file does")
         self.at += size
         return self._bytes[self.at - size : self.at]
 
@@ -101,7 +78,7 @@ class _Cursor:
     def count(self, most: int = _MOST_ENTRIES, code: str = "Q") -> int:
         count: int = self.number(code)
         if count > most:
-            raise _damaged(f"it has a count of {count}, where at most {most} is possible")
+            raise damaged(f"it has a count of {count}, where at most {most} is possible")
         return count
 
     def text(self) -> str:
@@ -128,7 +105,7 @@ class _Cursor:
         if kind == _STRING:
             return self.text()
         if kind not in _SCALARS:
-            raise _damaged(f"it has a value of the unknown type {kind}")
+            raise damaged(f"it has a value of the unknown type {kind}")
         value = self.number(_SCALARS[kind])
         # The number that was meant: 1e-05, where float32 holds 9.99999974e-06.
         return float(str(np.float32(value))) if _SCALARS[kind] == "f" else value

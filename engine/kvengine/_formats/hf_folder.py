@@ -1,30 +1,26 @@
 """Hugging Face folders: config.json and safetensors files. Nothing in a folder is run or unpickled."""
 
-import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
-from kvengine._formats import Contents
 from kvengine._formats.agreement import check_tensors, read_hparams
+from kvengine._formats.contents import Contents
+from kvengine._formats.hf_config import flattened, nested, read_hf_config
 from kvengine._formats.hf_layout import bundled
 from kvengine._formats.tensor_files import TensorFiles, write_tensors
 from kvengine._formats.tokenizer_files import add_to_folder, special_ids
-from kvengine._spec.architecture import Architecture
-from kvengine._spec.hparams import HParams, Source
+from kvengine._spec.hparams import Source
 from kvengine._spec.registry import find_architecture
 from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Weight
 
 _DTYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
-_MOST_CONFIG_BYTES = 1 << 24
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|backbone|gpt_neox)\.)+")
 _OTHER_SPELLINGS = {"embed_out.weight": "lm_head.weight", "embedding.weight": "embeddings.weight"}
 _NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|^mtp\.")
@@ -32,7 +28,9 @@ _NOT_WEIGHTS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|^mtp
 
 
 def read(path: Path) -> Contents:
-    config = _read_config(path / "config.json")
+    if not (path / "config.json").is_file():
+        raise ModelError("the folder has no config.json")
+    config = read_hf_config(path / "config.json")
     if "quantization_config" in config or "quantization" in config:
         raise ModelError("a quantised folder cannot be read; use its GGUF, or the original weights")
     multimodal = isinstance(config.get("text_config"), dict)
@@ -46,7 +44,7 @@ def read(path: Path) -> Contents:
         if not _NOT_WEIGHTS.search(name) and (not multimodal or "language_model." in name or "lm_head." in name)
     }
     shapes = {bare: files.shapes[name] for bare, name in stored.items()}
-    keys = {**architecture.hf_defaults, **dict(_flattened(config))}
+    keys = {**architecture.hf_defaults, **dict(flattened(config))}
     hp = read_hparams(architecture, Source(keys, "hf", files.shapes | shapes))
     if hp.tied:
         shapes.pop("lm_head.weight", None)  # some checkpoints repeat the embedding
@@ -62,7 +60,7 @@ def read(path: Path) -> Contents:
         with np.errstate(all="ignore"):  # a damaged value is no reason for a warning
             return bundle.unpack(weight, [files.values(stored[_bare(name)]) for name in bundle.names])
 
-    return architecture, hp, values_of
+    return Contents(architecture, hp, values_of)
 
 
 def _bare(name: str) -> str:
@@ -71,56 +69,20 @@ def _bare(name: str) -> str:
     return _OTHER_SPELLINGS.get(name, name)
 
 
-def write(
-    path: Path,
-    architecture: Architecture[Any],
-    hp: HParams,
-    weights: Mapping[str, HostArray],
-    dtype: str,
-    tokenizer: Tokenizer | None,
-) -> None:
+def write(path: Path, contents: Contents, dtype: str, tokenizer: Tokenizer | None) -> None:
+    architecture, hp, values = contents
     if dtype not in _DTYPE_NAMES:
         raise ModelError(
             f"a Hugging Face folder cannot hold {dtype}; choose {', '.join(_DTYPE_NAMES)}, or write a .gguf"
         )
-    tensors = {name: array for bundle in bundled(architecture, hp) for name, array in bundle.pack(weights)}
+    tensors = {name: array for bundle in bundled(architecture, hp) for name, array in bundle.pack(values)}
     config = {
         "architectures": [architecture.hf_class],
         "model_type": architecture.hf_type,
         "dtype": _DTYPE_NAMES[dtype],
     }
-    config |= _nested({**special_ids(tokenizer), **architecture.file_keys(hp, "hf")}.items())
+    config |= nested({**special_ids(tokenizer), **architecture.file_keys(hp, "hf")}.items())
     path.mkdir()
     (path / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     write_tensors(path / "model.safetensors", tensors, dtype)
     add_to_folder(path, tokenizer)
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise ModelError("the folder has no config.json")
-    if path.stat().st_size > _MOST_CONFIG_BYTES:
-        raise ModelError("config.json is too large to be a config")
-    try:
-        config = json.loads(path.read_bytes())  # bytes, so that a BOM or UTF-16 is detected
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"config.json is not valid JSON: {error}") from None
-    if not isinstance(config, dict) or "model_type" not in config:
-        raise ModelError("config.json has no model_type")
-    return config
-
-
-def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and prefix.count(".") < 8:
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
-def _nested(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for key, value in items:
-        *parents, last = key.split(".")
-        functools.reduce(lambda level, parent: level.setdefault(parent, {}), parents, config)[last] = value
-    return config

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,8 +40,8 @@ class Bundle:
         first = self.weights[0]
         return (first.hf_shape or self._joined)[bool(first.hf_parts) :]
 
-    def pack(self, values: Mapping[str, HostArray]) -> Iterable[tuple[str, HostArray]]:
-        joined = np.concatenate([w.transform.to_hf(values[w.name]) for w in self.weights], self.weights[0].hf_axis)
+    def pack(self, values: Callable[[Weight], HostArray]) -> Iterable[tuple[str, HostArray]]:
+        joined = np.concatenate([w.transform.to_hf(values(w)) for w in self.weights], self.weights[0].hf_axis)
         return zip(self.names, joined.reshape(-1, *self.shape), strict=True)
 
     def unpack(self, weight: Weight, tensors: Sequence[HostArray]) -> HostArray:

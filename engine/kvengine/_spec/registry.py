@@ -37,12 +37,12 @@ def architectures() -> list[Architecture[Any]]:
 
 def find_architecture(name: str) -> Architecture[Any]:
     """By its GGUF or Hugging Face name, in any letter case."""
-    wanted = _folded(name)
+    wanted = folded_name(name)
     # Each step is slower than the one before, and rarely needed.
     for load in (functools.partial(_import_built_in, wanted), _import_built_in, _import_entry_points):
         load()
         for architecture in _registered.values():
-            if wanted in map(_folded, _names(architecture)):
+            if wanted in map(folded_name, _names(architecture)):
                 return architecture
     spellings = {spelling for architecture in _registered.values() for spelling in _names(architecture)}
     raise ModelError(unknown("architecture", name, spellings))
@@ -52,7 +52,8 @@ def _names(architecture: Architecture[Any]) -> list[str]:
     return [name for name in (architecture.name, architecture.hf_type) if name]
 
 
-def _folded(name: str) -> str:
+def folded_name(name: str) -> str:
+    """The same for every spelling of an architecture's name."""
     return re.sub(r"[-_ ]", "", name.lower())
 
 
@@ -61,7 +62,7 @@ def _import_built_in(only: str | None = None) -> None:
     """With `only`, the families that this name begins with."""
     package = importlib.import_module("kvengine._architectures")
     for module in pkgutil.iter_modules(package.__path__):
-        if only is None or only.startswith(_folded(module.name)):
+        if only is None or only.startswith(folded_name(module.name)):
             importlib.import_module(f"{package.__name__}.{module.name}")
 
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from kvcheck.cases.ops import Op
 
+AFTER_A_REFUSAL = " after the refusal"
+"""In the message of wrong bounds that an allowed refusal left behind."""
+
 
 class Kind(enum.StrEnum):
     WRONG_LOGITS = "wrong logits"

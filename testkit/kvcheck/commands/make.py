@@ -33,9 +33,8 @@ def main(
     if isinstance(model, Model):
         size = f"{sum(array.size for array in model.weights.values()):,} weights"
     else:
-        size = (
-            f"{sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output])) / 1e6:.1f} MB"
-        )
+        files = output.iterdir() if output.is_dir() else [output]
+        size = f"{sum(file.stat().st_size for file in files) / 1e6:.1f} MB"
     print(f"wrote {output}: {model.arch}, {model.memory_spec.kind} memory, {size}")
     if isinstance(model, Model) and format_of(output) == "gguf":
         pins = model.architecture.llama_cpp_pins.items()

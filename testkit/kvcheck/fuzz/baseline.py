@@ -1,7 +1,6 @@
 """Telling a model that the target computes differently from a cache that is wrong."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,8 +33,7 @@ def require_same_arithmetic(target: Target, case: Case, suspect: Sequence[int]) 
     cacheless = hasattr(session, "forward")
     windows = [] if cacheless else [window.size for window in model.memory_spec.windows]
     usual = [(7 + 37 * i) % model.n_vocab for i in range(min(24, model.memory_spec.n_positions, *windows))]
-    arithmetic = dataclasses.replace(capabilities.arithmetic, trained="path" in case.model)
-    before = History.empty(model, options)
+    before, arithmetic = History.empty(model, options), capabilities.arithmetic
     with contextlib.closing(Driver(session, capabilities)) as driver, contextlib.suppress(Refused):
         for tokens in (usual, suspect) if cacheless else (usual,):
             op = Decode((Feed((0,), tuple(tokens)),))

@@ -160,10 +160,6 @@ def _words(data: dict[str, Any], key: str) -> tuple[str, ...]:
 
 
 def _lowered(value: Any) -> Any:
-    return (
-        [_lowered(item) for item in value]
-        if isinstance(value, list)
-        else value.lower()
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, list):
+        return [_lowered(item) for item in value]
+    return value.lower() if isinstance(value, str) else value

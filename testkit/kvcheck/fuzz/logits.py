@@ -10,7 +10,7 @@ from kvcheck.cases.ops import Decode, batch_order, wants_logits
 from kvcheck.cases.outcome import Tally
 from kvcheck.fuzz.oracles import Oracle
 from kvcheck.oracle.explain import WrongRow
-from kvcheck.oracle.history import Entry, History
+from kvcheck.oracle.history import Entry, History, additions
 from kvcheck.oracle.tolerance import Arithmetic, relative_errors, tolerance
 from kvengine.ext import HostArray
 
@@ -27,16 +27,11 @@ class Expectation:
     """The rows that a decode should return. Making it tells the oracle of the decode."""
 
     def __init__(self, oracle: Oracle, before: History, op: Decode, after: History, arithmetic: Arithmetic) -> None:
-        lengths = [len(sequence.entries) for sequence in before.seqs]
         rows: dict[tuple[int, int], _Row] = {}
-        for i, feed in enumerate(op.feeds):
-            for seq in feed.seqs:
-                entries, start = after.seqs[seq].entries, lengths[seq]
-                lengths[seq] += len(feed.tokens)
-                new = entries[start : lengths[seq]]
-                allowed = tolerance(after, after.seqs[seq], arithmetic)
-                for j, (entry, logits) in enumerate(zip(new, oracle.logits(seq, entries[:start], new), strict=True)):
-                    rows.setdefault((i, j), _Row(seq, entry, logits, allowed))
+        for feed, seq, past, new in additions(before, op, after):
+            allowed = tolerance(after, after.seqs[seq], arithmetic)
+            for j, (entry, logits) in enumerate(zip(new, oracle.logits(seq, past, new), strict=True)):
+                rows.setdefault((feed, j), _Row(seq, entry, logits, allowed))
         self._rows = [rows[place] for place in batch_order(op) if wants_logits(op, *place)]
         self.shape = (len(self._rows), before.model.n_vocab)
 

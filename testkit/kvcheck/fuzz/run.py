@@ -9,7 +9,7 @@ import numpy as np
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.ops import Decode, Feed, Load, Op, SeqRm
-from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
+from kvcheck.cases.outcome import AFTER_A_REFUSAL, Failure, Kind, Outcome, Status, Step, Tally
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.fuzz import coverage
 from kvcheck.fuzz.baseline import require_same_arithmetic
@@ -81,7 +81,6 @@ class _Run:
         self._oracle = oracle
         self._capabilities = capabilities
         self._history = History.empty(case.build_model(), case.context)
-        self._arithmetic = dataclasses.replace(capabilities.arithmetic, trained="path" in case.model)
         self._strict = case.strict
         self._watch = watch
         self._events: list[Event] | None = [] if explain else None
@@ -131,7 +130,7 @@ class _Run:
             result = _guarded(self._driver.send, before, op)
         except Refused as refusal:
             self._check_refusal(op, verdict, refusal)
-            self._check_bounds(" after the refusal")
+            self._check_bounds(AFTER_A_REFUSAL)
             return Status.REFUSED, str(refusal)
         if verdict.duty is Duty.MUST_REFUSE:
             raise _Failed(Kind.MISSING_REFUSAL, f"{op.name} was accepted, although {verdict.reason}")
@@ -171,7 +170,7 @@ class _Run:
         return lowest
 
     def _check_logits(self, before: History, op: Decode, result: Any) -> None:
-        expected = Expectation(self._oracle, before, op, self._history, self._arithmetic)
+        expected = Expectation(self._oracle, before, op, self._history, self._capabilities.arithmetic)
         if not expected.has_shape(result):
             raise _Failed(
                 Kind.WRONG_SHAPE, f"the logits have the shape {np.shape(result)}, and should have {expected.shape}"

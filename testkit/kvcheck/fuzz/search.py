@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-import statistics
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 from kvcheck.cases.case import Case, ContextOptions, split_settings
 from kvcheck.cases.outcome import Outcome, Tally
+from kvcheck.fuzz.bluntness import hidden_faults
 from kvcheck.fuzz.coverage import possible_states
 from kvcheck.fuzz.findings import Finding
 from kvcheck.fuzz.known import Known
@@ -19,9 +19,6 @@ from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink
 from kvcheck.fuzz.strategies import CaseMaker, entropies
 from kvcheck.models.catalogue import build_model, settings_for
-from kvcheck.oracle.history import History
-from kvcheck.oracle.sensitivity import sensitivity
-from kvcheck.oracle.tolerance import tolerance
 from kvengine import Model
 
 
@@ -68,19 +65,7 @@ class Search:
         return outcome
 
     def measure_bluntness(self) -> None:
-        hparams, given = split_settings(self._options.fixed)
-        model, target = build_model(self.result.arch, hparams), self._runner.target
-        if not isinstance(model, Model):
-            return
-        effects = {fault: statistics.median(sizes) for fault, sizes in sensitivity(model, probes=(1,)).items()}
-        drawn = target.capabilities(model, ContextOptions()).options.get("cache_type", ("f32",))
-        for cache_type in dict.fromkeys([given["cache_type"]] if "cache_type" in given else drawn):
-            options = ContextOptions(**{**given, "cache_type": cache_type})
-            history = History.empty(model, options)
-            arithmetic = dataclasses.replace(target.capabilities(model, options).arithmetic, trained="path" in hparams)
-            allowed = tolerance(history, history.seqs[0], arithmetic)
-            if hidden := tuple(fault for fault, effect in effects.items() if effect < allowed):
-                self.result.blunt[cache_type] = hidden
+        self.result.blunt = hidden_faults(self._runner.target, self.result.arch, self._options.fixed)
 
     def _confirm_known(self) -> None:
         for entry in self._known:

@@ -13,7 +13,7 @@ from kvcheck.cases.ops import Load, Op
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.dice import N_BYTES, Dice
 from kvcheck.fuzz.moves import EDITS, Moves
-from kvcheck.models.catalogue import build_model, hparam_draws
+from kvcheck.models.catalogue import AnyModel, build_model, hparam_draws, is_trained
 from kvcheck.oracle.contract import DEEP_REWIND, NO_ROOM, judge
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import MOST_SHIFTS
@@ -42,11 +42,7 @@ class CaseMaker:
         hparams, given = split_settings(self.fixed)
         hparams = _hparams(self.arch, hparams, setup)
         model = build_model(self.arch, hparams)
-        menu = self.target.capabilities(model, ContextOptions()).options
-        if stray := [name for name in menu if name not in OPTION_NAMES]:
-            raise UsageError(f"in the adapter's Capabilities(options=...): {unknown('option', stray[0], OPTION_NAMES)}")
-        if "path" in hparams and "cache_type" in menu:  # on trained weights, q8_0 rounding is as large as a fault
-            menu = {**menu, "cache_type": [name for name in menu["cache_type"] if name != "q8_0"] or ["f32"]}
+        menu = option_draws(self.target, model)
         try:
             options = ContextOptions(**{name: setup.pick(values) for name, values in menu.items()} | given)
         except OptionError as error:
@@ -55,6 +51,16 @@ class CaseMaker:
             options = ContextOptions(**given)  # the drawn values do not suit the given ones
         ops = _ops(History.empty(model, options), self.target.capabilities(model, options), self.strict, setup, rolls)
         return Case(self.arch, tuple(ops), hparams, options, self.self_replay, self.strict)
+
+
+def option_draws(target: Target, model: AnyModel) -> Mapping[str, Sequence[Any]]:
+    """The values that each context option is drawn from."""
+    menu = target.capabilities(model, ContextOptions()).options
+    if stray := [name for name in menu if name not in OPTION_NAMES]:
+        raise UsageError(f"in the adapter's Capabilities(options=...): {unknown('option', stray[0], OPTION_NAMES)}")
+    if is_trained(model) and "cache_type" in menu:  # on such weights, q8_0 rounding is as large as a fault
+        return {**menu, "cache_type": [name for name in menu["cache_type"] if name != "q8_0"] or ["f32"]}
+    return menu
 
 
 def case_strategy(target: Target, arch: str, *, length: int = USUAL_LENGTH, **fixed: Any) -> st.SearchStrategy[Case]:

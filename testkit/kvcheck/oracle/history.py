@@ -1,6 +1,6 @@
 """A memory too simple to be wrong: a sequence is a list of (record, position), and operations only edit lists."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -133,3 +133,21 @@ class History:
             rewindable = min(old.rewindable + len(feed.tokens), self.options.n_rollback)
             seqs[seq] = Sequence(entries, rewindable, old.n_shifts, max(old.peak, entries[-1].pos))
         return replace(self, seqs=tuple(seqs))
+
+
+class Addition(NamedTuple):
+    """What one feed of a decode added to one of its sequences."""
+
+    feed: int
+    seq: int
+    past: tuple[Entry, ...]
+    new: tuple[Entry, ...]
+
+
+def additions(before: History, op: Decode, after: History) -> Iterator[Addition]:
+    lengths = [len(sequence.entries) for sequence in before.seqs]
+    for i, feed in enumerate(op.feeds):
+        for seq in feed.seqs:
+            entries, start = after.seqs[seq].entries, lengths[seq]
+            lengths[seq] += len(feed.tokens)
+            yield Addition(i, seq, entries[:start], entries[start : lengths[seq]])

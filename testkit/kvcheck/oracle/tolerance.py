@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvcheck.models.catalogue import is_trained
 from kvcheck.oracle.history import History, Sequence
 from kvengine.ext import HostArray
 
@@ -24,12 +25,12 @@ class Arithmetic:
     f32_angles: bool = False
     """Whether rotation angles are float32, so that their error grows with the position."""
     trained: bool = False
-    """Whether the weights may be trained ones. The harness sets it."""
+    """Whether to allow for trained weights, as is always done for a model from a file."""
 
 
 def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> float:
     attention = history.model.memory_spec.attention
-    table = TRAINED if arithmetic.trained else ROUNDING
+    table = TRAINED if arithmetic.trained or is_trained(history.model) else ROUNDING
     cache = table[history.options.cache_type if attention else "f32"]
     allowed = max(cache * math.sqrt(1 + sequence.n_shifts / 4), table[arithmetic.rounding])
     allowed = max(allowed, ROUNDING[getattr(history.model, "rounding", "f32")])  # of a model with narrow weights

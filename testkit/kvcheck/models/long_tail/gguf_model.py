@@ -57,10 +57,10 @@ class GgufFile(_GgufModel):
         header = read_gguf_header(path)
         runs = find_library() and header.arch not in NOT_CAUSAL
         super().__init__(header, ask_llama_cpp(header.arch, {"path": str(path)}) if runs else {})
-        self._path = path
+        self.path = path
 
     def save(self, path: str | os.PathLike[str], *, dtype: str = "f32") -> None:
-        copy_model(self._path, Path(path), self.arch, dtype)
+        copy_model(self.path, Path(path), self.arch, dtype)
 
 
 class TinyGgufModel(_GgufModel):

@@ -67,10 +67,7 @@ _TRAITS: tuple[tuple[str, Mapping[str, Any]], ...] = (
     ("arwkv7 rwkv6qwen2", {"token_shift_count": 1}),
     ("chameleon deepseek2-ocr dots1 jais2 olmoe", _UNGROUPED),
     ("llama4 smollm3", {"block_count": 4}),  # every fourth layer has no rotation
-    (
-        "baichuan",
-        {"block_count": 32, "embedding_length": 32, "attention.head_count": 2},
-    ),  # other depths get no rotation
+    ("baichuan", {"block_count": 32, "embedding_length": 32, "attention.head_count": 2}),  # only 32 layers rotate
     ("gemma3n", {"block_count": 22}),  # the first 20 always have keys of their own
     ("grok minicpm", {"embedding_scale": 1.0}),
     ("dots1 minimax-m2 smallthinker", {"expert_gating_func": 2}),

@@ -4,16 +4,13 @@ import functools
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from kvcheck.models.long_tail.gguf_header import Header
 from kvcheck.models.long_tail.sizes import require_tiny
 from kvcheck.models.tokenizer import favour_ascii, tiny_tokenizer
 from kvcheck.models.weights import random_values
-from kvengine import ModelError
-from kvengine.ext import OUTPUT_GAIN, HostArray, Role, Shape, Weight, add_to_gguf, unknown
+from kvengine.ext import OUTPUT_GAIN, HostArray, Role, Shape, Weight, add_to_gguf, gguf_writer
 
-_DTYPES = ("f32", "f16", "bf16", "q8_0")
 _ALWAYS_F32 = re.compile(r"norm|conv|gate_inp|position_embd|ssm_(a|d|x|dt)\b|_mix_|altup|laurel|\.bias")
 """llama.cpp uses these in ops that take nothing else, or its own quantiser leaves them alone."""
 
@@ -21,29 +18,21 @@ _ALWAYS_F32 = re.compile(r"norm|conv|gate_inp|position_embd|ssm_(a|d|x|dt)\b|_mi
 def write_gguf(path: Path, header: Header, seed: int, dtype: str = "f32") -> None:
     import gguf
 
-    if dtype not in _DTYPES:
-        raise ModelError(unknown("dtype", dtype, _DTYPES))
     require_tiny(header.arch, sum(map(math.prod, header.tensors.values())))
-    writer = gguf.GGUFWriter(path, header.arch)
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
-    for key, value in header.metadata.items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key if key.startswith("xielu.") else f"{header.arch}.{key}", value, kind)
     tokenizer = tiny_tokenizer(header.metadata["vocab_size"])
-    add_to_gguf(writer, tokenizer)
     head = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
-    for name, shape in header.tensors.items():
-        array = _values(name, shape, seed, _embedding_scale(header))
-        array = favour_ascii(array) if name == head and tokenizer else array
-        narrow = len(shape) > 1 and shape[-1] % 32 == 0 and not _ALWAYS_F32.search(name)
-        quant: Any = gguf.GGMLQuantizationType[dtype.upper() if narrow else "F32"]
-        writer.add_tensor(name, gguf.quants.quantize(array, quant), raw_dtype=quant)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+    with gguf_writer(path, header.arch, dtype) as writer:
+        for key, value in header.metadata.items():
+            unsigned = type(value) is int and value >= 0
+            kind = gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key if key.startswith("xielu.") else f"{header.arch}.{key}", value, kind)
+        add_to_gguf(writer, tokenizer)
+        for name, shape in header.tensors.items():
+            array = _values(name, shape, seed, _embedding_scale(header))
+            array = favour_ascii(array) if name == head and tokenizer else array
+            narrow = len(shape) > 1 and shape[-1] % 32 == 0 and not _ALWAYS_F32.search(name)
+            quant = gguf.GGMLQuantizationType[dtype.upper() if narrow else "F32"]
+            writer.add_tensor(name, gguf.quants.quantize(array, quant), raw_dtype=quant)
 
 
 def _embedding_scale(header: Header) -> float:

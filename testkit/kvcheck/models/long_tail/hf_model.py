@@ -18,7 +18,7 @@ from kvcheck.models.long_tail.sizes import require_tiny
 from kvcheck.models.long_tail.writing import copy_model, draft_of
 from kvcheck.models.tokenizer import tiny_tokenizer
 from kvengine import ModelError
-from kvengine.ext import add_to_folder, unknown
+from kvengine.ext import add_to_folder, read_hf_config, unknown
 
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _ALIASES = {
@@ -32,17 +32,12 @@ _ALIASES = {
 
 
 def read_config(path: Path) -> Config:
-    """A config.json, or the one in a folder, in whichever encoding an editor has left it."""
+    """A config.json, or the one in a folder."""
     path = path / "config.json" if path.is_dir() else path
     try:
-        config = json.loads(path.read_bytes())  # this tells UTF-8, UTF-16 and UTF-32 apart, with or without a mark
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is neither a GGUF file nor valid JSON: {error}") from None
-    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
-        raise ModelError(f"{path} is not a Hugging Face config: it names no model_type")
-    return config
+        return read_hf_config(path)
+    except ModelError as error:
+        raise ModelError(f"{path} is neither a GGUF file nor a Hugging Face config: {error}") from None
 
 
 class _HfModel:
@@ -64,10 +59,10 @@ class HfFolder(_HfModel):
             super().__init__(_causal_config(library, source))
         if not any(path.glob("*.safetensors")):
             raise ModelError(f"{path} holds no .safetensors file; pickled weights are never read")
-        self._path = path
+        self.path = path
 
     def save(self, path: str | os.PathLike[str], *, dtype: str = "f32") -> None:
-        copy_model(self._path, Path(path), self.arch, dtype)
+        copy_model(self.path, Path(path), self.arch, dtype)
 
 
 class ShrunkHfModel(_HfModel):
@@ -88,9 +83,8 @@ class ShrunkHfModel(_HfModel):
             with transformers_or(f"transformers cannot save this {self.arch}") as library:
                 model.generation_config = library.GenerationConfig()
                 model.save_pretrained(draft)
-                if (
-                    model.config.model_type != self.arch
-                ):  # the class holds only the language model, and saves only its config
+                # The class may hold only the language model, and then saves only that one's config.
+                if model.config.model_type != self.arch:
                     whole = copy.deepcopy(self._config)
                     whole.dtype, whole.architectures = model.config.dtype, model.config.architectures
                     whole.save_pretrained(draft)

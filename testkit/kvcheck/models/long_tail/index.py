@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from kvcheck.models.long_tail.gguf_header import is_gguf
 from kvcheck.models.long_tail.gguf_model import TinyGgufModel
 from kvcheck.models.long_tail.hf_model import ShrunkHfModel, read_config
 from kvengine import ModelError
+from kvengine.ext import folded_name as folded
 
 LIBRARIES = {"hf": "transformers", "gguf": "llama.cpp"}
 """By the format that each reads. The first that has a name is its default."""
@@ -21,10 +21,6 @@ KINDS_FILE = Path(__file__).with_name("memory_kinds.json")
 """Written by ci/count-long-tail, so that a listing need not build hundreds of models. Null: it does not build."""
 
 TailModel = ShrunkHfModel | TinyGgufModel
-
-
-def folded(name: str) -> str:
-    return re.sub(r"[-_ ]", "", name.lower())
 
 
 def installed(model_format: str) -> tuple[str, ...]:

@@ -64,6 +64,11 @@ class Library:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._lib, name)
 
+    @property
+    def first_error(self) -> str:
+        """Since `errors` was last cleared. Later ones only repeat that something failed."""
+        return next(iter(self.errors), "")
+
     def _on_log(self, level: int, text: Any, user_data: Any) -> None:
         if level == _LOG_ERROR:
             self.errors.append(self.ffi.string(text).decode(errors="replace").strip())

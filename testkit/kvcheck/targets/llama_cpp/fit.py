@@ -42,11 +42,8 @@ class Fitter:
                 write_gguf(path := Path(folder, "model.gguf"), header, seed=0)
                 if model := self._load(path):
                     return {"metadata": header.metadata, "tensors": header.tensors, **self._observed(model)}
-                header = _mended(
-                    header,
-                    " ".join(self._lib.errors[:1]),
-                )
-        raise ModelError(" ".join(self._lib.errors[:1]))
+                header = _mended(header, self._lib.first_error)
+        raise ModelError(self._lib.first_error)
 
     def _load(self, path: Path) -> Any:
         params = self._lib.llama_model_default_params()
@@ -69,7 +66,7 @@ class Fitter:
         tokens = ffi.new("int32_t[]", [0, 1])
         context = model and lib.llama_init_from_model(model, params)
         if not context or lib.llama_decode(context, lib.llama_batch_get_one(tokens, len(tokens))):
-            raise ModelError(" ".join(lib.errors[:1]) or "a decode fails")
+            raise ModelError(lib.first_error or "a decode fails")
         return {"window": lib.llama_model_n_swa(model), "ops": sorted(ops)}
 
 

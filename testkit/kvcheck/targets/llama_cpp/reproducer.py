@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import Decode, Op, Save, batch_order, seqs_named, wants_logits
-from kvcheck.cases.outcome import Failure, Kind, Outcome, Status
+from kvcheck.cases.outcome import AFTER_A_REFUSAL, Failure, Kind, Outcome, Status
 from kvcheck.oracle.contract import Duty, judge, pos_min_range
 from kvcheck.oracle.history import Entry, History
 from kvcheck.oracle.tolerance import Arithmetic, tolerance
@@ -104,15 +104,13 @@ class Program:
         yield from calls
 
     def _sent(self) -> list[Op]:
-        return [step.op for step in self.outcome.steps if step.status is not Status.NOT_SENT]
+        return [step.op for step in self.outcome.sent]
 
     def _calls(self) -> Iterator[str]:
         failure = self.outcome.failure
         before = after = History.empty(self.case.build_model(), self.case.context)
         witness, last = Witness(before, exact=not self.case.self_replay), None
-        for step in self.outcome.steps:
-            if step.status is Status.NOT_SENT:
-                continue
+        for step in self.outcome.sent:
             before, verdict = after, judge(after, step.op)
             accepted = step.status is Status.ACCEPTED or (step.status is Status.FAILED and _was_right(failure))
             accepted &= verdict.duty is not Duty.MUST_REFUSE
@@ -184,7 +182,7 @@ def command(build: Build, case: Case) -> str:
 
 def _was_right(failure: Failure | None) -> bool:
     """Whether the step that failed should be taken as accepted. One refusal is allowed, but left wrong bounds."""
-    return failure is None or "after the refusal" not in failure.message
+    return failure is None or AFTER_A_REFUSAL not in failure.message
 
 
 def _repeats(sent: list[Op], route: tuple[Op, ...]) -> bool:

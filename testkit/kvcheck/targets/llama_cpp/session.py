@@ -22,7 +22,7 @@ class LlamaCppSession:
         lib.errors.clear()
         self._context = lib.llama_init_from_model(model, params)
         if not self._context:
-            raise Unsupported(f"llama.cpp makes no context with these options: {' '.join(lib.errors[:1])}")
+            raise Unsupported(f"llama.cpp makes no context with these options: {lib.first_error}")
         self._memory = lib.llama_get_memory(self._context)
 
     def decode(self, batch: Batch) -> HostArray:
@@ -37,10 +37,9 @@ class LlamaCppSession:
         }
         self._lib.errors.clear()
         status = self._lib.llama_decode(self._context, new("llama_batch *", {"n_tokens": len(wanted), **columns})[0])
-        if status in (1, -1):
-            raise Refused(f"llama_decode returned {status}. {' '.join(self._lib.errors[:1])}".strip())
         if status:
-            raise RuntimeError(f"llama_decode returned {status}. {' '.join(self._lib.errors[:1])}".strip())
+            error = Refused if status in (1, -1) else RuntimeError
+            raise error(f"llama_decode returned {status}. {self._lib.first_error}".strip())
         rows = [self._lib.llama_get_logits_ith(self._context, i) for i, want in enumerate(wanted) if want]
         if not all(rows):
             raise RuntimeError("llama_get_logits_ith returned NULL")
@@ -83,7 +82,7 @@ class LlamaCppSession:
         name, which = ("llama_state_set_data", ()) if seq is None else ("llama_state_seq_set_data", (seq,))
         self._lib.errors.clear()
         if not getattr(self._lib, name)(self._context, snapshot, len(snapshot), *which):
-            raise Refused(f"{name} returned 0. {' '.join(self._lib.errors[:1])}".strip())
+            raise Refused(f"{name} returned 0. {self._lib.first_error}".strip())
 
     def bounds(self, seq: int) -> tuple[int, int]:
         lib = self._lib

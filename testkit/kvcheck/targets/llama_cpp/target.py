@@ -115,7 +115,7 @@ class LlamaCppTarget:
                 model.save(path := Path(folder, "model.gguf"))
                 loaded = lib.llama_model_load_from_file(bytes(path), params)
             if not loaded:
-                raise Unsupported(f"llama.cpp does not load this {model.arch}: {' '.join(lib.errors[:1])}")
+                raise Unsupported(f"llama.cpp does not load this {model.arch}: {lib.first_error}")
             self._models[model, n_gpu_layers] = loaded
         return self._models[model, n_gpu_layers]
 

@@ -1,7 +1,7 @@
 """What a reproducer holds a row of logits against: llama.cpp by a simpler route, and the exact oracle."""
 
 from kvcheck.cases.ops import Decode
-from kvcheck.oracle.history import Entry, History, Record
+from kvcheck.oracle.history import Entry, History, Record, additions
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.replay_script import Script, moved, net_edits
 from kvengine import Model
@@ -20,17 +20,12 @@ class Witness:
         """Empty without an exact oracle."""
 
     def decoded(self, before: History, op: Decode, after: History) -> None:
-        lengths = [len(sequence.entries) for sequence in before.seqs]
-        for feed in op.feeds:
-            for seq in feed.seqs:
-                entries, start = after.seqs[seq].entries, lengths[seq]
-                lengths[seq] += len(feed.tokens)
-                past, new = entries[:start], entries[start : lengths[seq]]
-                records = [entry.record for entry in new]
-                if records[0] not in self._scripts:
-                    self._scripts.update(dict.fromkeys(records, self._continued(past, new)))
-                    if self._model is not None:
-                        self.logits.update(zip(records, reference_logits(self._model, past, new), strict=True))
+        for _, _, past, new in additions(before, op, after):
+            records = [entry.record for entry in new]
+            if records[0] not in self._scripts:
+                self._scripts.update(dict.fromkeys(records, self._continued(past, new)))
+                if self._model is not None:
+                    self.logits.update(zip(records, reference_logits(self._model, past, new), strict=True))
 
     def route(self, record: Record) -> Script:
         """Decodes, removals and shifts of one sequence, which end with this token."""

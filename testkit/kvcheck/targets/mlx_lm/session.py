@@ -9,8 +9,9 @@ from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.targets.mlx_lm.folder import adapt_folder
+from kvcheck.targets.scripted.cache import Cache, Row
 from kvcheck.targets.scripted.program import Dialect
-from kvcheck.targets.scripted.session import Cache, Row, ScriptedSession
+from kvcheck.targets.scripted.session import ScriptedSession
 
 GROUP_SIZE = 32
 """The smallest that MLX quantises."""

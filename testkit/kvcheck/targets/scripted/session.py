@@ -5,13 +5,14 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import UsageError
+from kvcheck.targets.scripted.cache import Cache
 from kvcheck.targets.scripted.program import Dialect, Program
 from kvengine import Batch, Refused
 from kvengine.ext import HostArray
@@ -22,39 +23,6 @@ _COPY = -1
 
 class AdapterError(UsageError):
     """A fault of kvcheck's own. It ends the run, so that it cannot pass for a finding."""
-
-
-@dataclass(frozen=True)
-class Row:
-    seq: int | None
-    """None once its sequence is gone, where a cache cannot lose a row."""
-    tokens: tuple[int, ...] = ()
-    padding: int = 0
-
-
-@dataclass(eq=False)
-class Cache:
-    """One cache object of the library."""
-
-    name: str
-    """Its variable in the program."""
-    rows: list[Row]
-    batched: bool = False
-    """Where the library has other classes for a batch, whether it is of those."""
-    width: int = 0
-    """The columns that it was fed and still has, padding included."""
-    n_recent: int = 0
-    """Those of them fed since it was last rewound."""
-
-    @property
-    def seqs(self) -> list[int]:
-        return [row.seq for row in self.rows if row.seq is not None]
-
-    def index(self, seq: int) -> int:
-        return [row.seq for row in self.rows].index(seq)
-
-    def rename(self, old: int, new: int) -> None:
-        self.rows = [replace(row, seq=new) if row.seq == old else row for row in self.rows]
 
 
 class _WrongShape(Exception):

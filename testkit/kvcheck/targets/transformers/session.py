@@ -8,7 +8,8 @@ from typing import Any
 from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
-from kvcheck.targets.scripted.session import Cache, Row, ScriptedSession
+from kvcheck.targets.scripted.cache import Cache, Row
+from kvcheck.targets.scripted.session import ScriptedSession
 from kvcheck.targets.transformers.loading import Loaded, padding_arguments
 from kvengine import Model, Refused
 

@@ -1,19 +1,16 @@
-"""RWKV-7: each layer remembers its last input twice, and a matrix a head that the delta rule updates."""
+"""RWKV-7's recurrent mixer."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from kvengine._architectures.rwkv.params import Rwkv7Params
 from kvengine.ext import (
     OUTPUT_GAIN,
     Apply,
     Array,
     Block,
     Chain,
-    Decoder,
-    Format,
     Graph,
-    HParams,
     LayerNorm,
     Linear,
     Name,
@@ -22,30 +19,9 @@ from kvengine.ext import (
     StateSpec,
     Tensor,
     Weight,
-    amend,
-    hparam,
-    register,
 )
 
 _GROUP_EPS = 64e-5
-
-
-@dataclass(frozen=True)
-class Rwkv7Params(HParams):
-    n_embd: int = amend(HParams, "n_embd", 128, draws=(64,))
-    eps: float = amend(HParams, "eps", gguf="attention.layer_norm_epsilon", hf="norm_eps")
-    # llama.cpp's kernels take a head in whole vectors, of up to 64 numbers.
-    head_dim: int = hparam(64, gguf="wkv.head_size", hf="head_dim")
-    n_ff: int = hparam(128, gguf="feed_forward_length", hf="intermediate_size", absent=lambda hp: 4 * hp["n_embd"])
-    decay_rank: int = hparam(16, gguf="attention.decay_lora_rank", hf="decay_low_rank_dim")
-    rate_rank: int = hparam(16, gguf="attention.iclr_lora_rank", hf="a_low_rank_dim")
-    value_rank: int = hparam(16, gguf="attention.value_residual_mix_lora_rank", hf="v_low_rank_dim")
-    gate_rank: int = hparam(16, gguf="attention.gate_lora_rank", hf="gate_low_rank_dim")
-
-    def check(self) -> None:
-        super().check()
-        self.require_multiple("n_embd", "head_dim")
-        self.require("tied", False, "llama.cpp needs this architecture's output weights")
 
 
 def _wkv_step(
@@ -81,7 +57,7 @@ class _LowRank(Block):
         return x + g.weight(self.bias.name) if self.bias else x
 
 
-class _TimeMix(Block):
+class TimeMix(Block):
     """Takes the normed input beside the first layer's values, and returns the output beside those values."""
 
     def __init__(self, at: Name, hp: Rwkv7Params) -> None:
@@ -94,9 +70,8 @@ class _TimeMix(Block):
         self.r = Linear(at("time_mix_receptance", "r_proj"), n_embd, n_embd, gain=1 / 64)
         self.k = Linear(at("time_mix_key", "k_proj"), n_embd, n_embd)
         self.v = Linear(at("time_mix_value", "v_proj"), n_embd, n_embd)
-        self.decay = _LowRank(
-            at, "w", n_embd, hp.decay_rank, Apply(Graph.tanh), (Role.NORM, -3.0)
-        )  # so it forgets slowly
+        slow_to_forget = (Role.NORM, -3.0)
+        self.decay = _LowRank(at, "w", n_embd, hp.decay_rank, Apply(Graph.tanh), slow_to_forget)
         self.rate = _LowRank(at, "a", n_embd, hp.rate_rank, Chain(), (Role.BIAS, 1.0))
         self.gate = _LowRank(at, "g", n_embd, hp.gate_rank, Apply(Graph.sigmoid), None)
         carry = _LowRank(at, "v", n_embd, hp.value_rank if at.layer else hp.rate_rank, Chain(), (Role.BIAS, 1.0))
@@ -116,9 +91,8 @@ class _TimeMix(Block):
         layer, (n_embd,) = self.states[0].layer, self.states[0].shape
         x, v_first = g.split(x, n_embd, n_embd)
         change = g.recur(layer, "time_shift", PREVIOUS, x) - x
-        blended = x.reshape(-1, 1, n_embd) + change.reshape(-1, 1, n_embd) * g.weight(self.blends.name).reshape(
-            6, n_embd
-        )
+        x, change = x.reshape(-1, 1, n_embd), change.reshape(-1, 1, n_embd)
+        blended = x + change * g.weight(self.blends.name).reshape(6, n_embd)
         xr, xw, xk, xv, xa, xg = (blended[:, i] for i in range(6))
         r, k, v = self.r(g, xr), self.k(g, xk), self.v(g, xv)
         if self.carry:
@@ -132,54 +106,3 @@ class _TimeMix(Block):
         bonus = values * g.sum(r * k * g.weight(self.r_k.name).reshape(*self.heads))
         y = self.out(g, (y + bonus.reshape(-1, n_embd)) * self.gate(g, xg))
         return g.concat(y, v_first if self.carry else v)
-
-
-class _Layer(Block):
-    """The stream is twice as wide as the model: its second half carries the first layer's values to the others."""
-
-    def __init__(self, at: Name, hp: Rwkv7Params) -> None:
-        self.first_norm = LayerNorm(at("attn_norm", "attn_norm"), hp.n_embd, hp.eps)
-        self.time_mix = _TimeMix(at(hf="attn"), hp)
-        self.second_norm = LayerNorm(at("attn_norm_2", "ffn_norm"), hp.n_embd, hp.eps)
-        self.blend = at("channel_mix_lerp_k.weight", "ffn.x_k").declare((hp.n_embd,), Role.NORM, gain=0.5)
-        self.channel_mix = Chain(
-            Linear(at("channel_mix_key", "ffn.key"), hp.n_embd, hp.n_ff),
-            Apply(Graph.relu_squared),
-            Linear(at("channel_mix_value", "ffn.value"), hp.n_ff, hp.n_embd),
-        )
-        self.state = StateSpec(at.layer, "channel_shift", (hp.n_embd,))
-
-    def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        halves = self.state.shape * 2
-        x, v_first = g.split(x, *halves)
-        mixed, v_first = g.split(self.time_mix(g, g.concat(self.first_norm(g, x), v_first)), *halves)
-        x = x + mixed
-        y = self.second_norm(g, x)
-        y = y + (g.recur(self.state.layer, "channel_shift", PREVIOUS, y) - y) * g.weight(self.blend.name)
-        return g.concat(x + self.channel_mix(g, y), v_first)
-
-
-@register
-class Rwkv7(Decoder[Rwkv7Params]):
-    name = "rwkv7"
-    hf_type = "rwkv7"
-    hf_class = "RWKV7ForCausalLM"
-    hf_embedding = "model.embeddings"
-    hparams = Rwkv7Params
-
-    def layer(self, hp: Rwkv7Params, at: Name) -> Block:
-        return _Layer(at, hp)
-
-    def trunk(self, hp: Rwkv7Params, places: Sequence[Name]) -> Block:
-        return Chain(
-            self.norm(hp, Name("token_embd_norm", "model.layers.0.pre_norm")),
-            Apply(lambda g, x: g.concat(x, x)),
-            super().trunk(hp, places),
-            Apply(lambda g, x: x[:, : hp.n_embd]),
-        )
-
-    def norm(self, hp: Rwkv7Params, at: Name) -> Block:
-        return LayerNorm(at, hp.n_embd, hp.eps)
-
-    def courtesy_keys(self, hp: Rwkv7Params, format: Format) -> Mapping[str, Any]:
-        return {"attention.head_count": 0} if format == "gguf" else {}

@@ -1,0 +1,28 @@
+"""Starting and finishing a GGUF file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kvengine._errors import ModelError, unknown
+
+DTYPES = ("f32", "f16", "bf16", "q8_0")
+
+
+@contextmanager
+def gguf_writer(path: Path, arch: str, dtype: str) -> Iterator[Any]:
+    """A `gguf.GGUFWriter` to add keys and tensors to. The file is written when the block ends."""
+    import gguf  # slower to import than a tiny model is to build
+
+    if dtype not in DTYPES:
+        raise ModelError(unknown("dtype", dtype, DTYPES))
+    writer = gguf.GGUFWriter(path, arch)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
+    try:
+        yield writer
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
