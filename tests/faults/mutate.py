@@ -3,7 +3,6 @@
 import argparse
 import ast
 import copy
-import os
 import random
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kvengine
-from tests.faults.planting import HERE, ONE_OF_EACH_KIND, copy_sources, run_hunter
+from tests.faults.planting import HERE, ONE_OF_EACH_KIND, copy_sources, environment, run_hunter
 
 PACKAGE = Path(kvengine.__file__).parent / "_memory"
 SWAPS = {
@@ -31,6 +30,7 @@ SWAPS = {
 }
 ARCHS = [*ONE_OF_EACH_KIND, "bloom", "gpt-oss", "llama4", "gemma2"]
 TESTS = ["test_decoding.py", "test_memory.py", "test_saved_state.py", "test_allocation.py"]
+PATIENCE = 120
 
 
 def variants(node):
@@ -63,22 +63,26 @@ def mutants():
 
 
 def fate(mutant):
+    """What notices it first."""
     file, _, source = mutant
     with tempfile.TemporaryDirectory() as scratch:
         copy_sources(folder := Path(scratch))
         (folder / "kvengine/_memory" / file).write_text(source, encoding="utf-8")
         try:
-            if run_hunter(folder, "engine", ARCHS, [("glance", 0)], timeout=300)[0] is not None:
+            if run_hunter(folder, "engine", ARCHS, [("glance", 0)], timeout=PATIENCE)[0] is not None:
                 return "the fuzzer"
-        except (AssertionError, subprocess.TimeoutExpired):  # it does not even import, or it hangs
-            return "the fuzzer"
-        path = os.pathsep.join(filter(None, (scratch, os.environ.get("PYTHONPATH"))))
-        tests = [str(HERE.parent / "engine" / name) for name in TESTS]
-        command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", "-k", "not simulated", *tests]
-        failed = subprocess.run(
-            command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, check=False
-        ).returncode
-        return "the tests" if failed else "nothing"
+            return "the tests" if tests_fail(folder) else "nothing"
+        except AssertionError:
+            return "a failed import"
+        except subprocess.TimeoutExpired:
+            return "a hang"
+
+
+def tests_fail(folder):
+    tests = [str(HERE.parent / "engine" / name) for name in TESTS]
+    command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", "-k", "not simulated", *tests]
+    done = subprocess.run(command, env=environment(folder), capture_output=True, check=False, timeout=PATIENCE)
+    return done.returncode != 0
 
 
 def main():
@@ -87,6 +91,8 @@ def main():
     parser.add_argument("--sample", type=int, metavar="N", help="a random N of them, the same each time")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
+    if (alarm := fate(("kv.py", "", (PACKAGE / "kv.py").read_text(encoding="utf-8")))) != "nothing":
+        sys.exit(f"the unchanged engine is faulted by {alarm}, so no mutant can be judged")
     chosen = [mutant for mutant in mutants() if mutant[1].startswith(tuple(arguments.only))]
     random.Random(0).shuffle(chosen)
     print(f"{len(chosen)} mutants", flush=True)

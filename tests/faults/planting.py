@@ -58,11 +58,16 @@ def hunt(fault, jobs):
         return run_hunter(folder, target, archs, jobs)
 
 
-def run_hunter(folder, target, archs, jobs, timeout=None):
+def environment(folder):
+    """In which the copy in `folder` is the engine that gets imported."""
     path = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+
+
+def run_hunter(folder, target, archs, jobs, timeout=None):
     done = subprocess.run(
         [sys.executable, str(HERE / "hunter.py"), json.dumps([target, archs, jobs])],
-        env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+        env=environment(folder),
         cwd=folder,
         capture_output=True,
         text=True,
