@@ -10,11 +10,15 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Kind, Outcome
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.run import run_case
+from kvcheck.fuzz.strategies import CaseMaker
+from kvcheck.fuzz.wire import Request, case_request, draw_request
 from kvcheck.fuzz.worker import Worker
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.protocol import Target
 
 TIMEOUT = 60.0
+_AHEAD = 8
+"""How many cases are queued for each further worker, so that a long one leaves none idle."""
 
 
 class Runner:
@@ -46,11 +50,7 @@ class Runner:
     def run(self, case: Case, *, explain: bool = False) -> Outcome:
         if not self._workers:
             return run_case(self.target, case, explain=explain)
-        worker = self._idle.get()
-        try:
-            return worker.run(case, explain=explain)
-        finally:
-            self._idle.put(worker)
+        return self._ask(case_request(case, explain=explain))
 
     def explained(self, case: Case, outcome: Outcome) -> Outcome:
         """Wrong logits once more, with an explanation."""
@@ -65,15 +65,22 @@ class Runner:
             self._outcomes[repr(case)] = self.run(case)
         return self._outcomes[repr(case)]
 
-    def run_all(self, cases: Iterable[Case]) -> Iterator[tuple[Case, Outcome]]:
-        """In order, whatever the number of jobs."""
-        if len(self._workers) < 2:
-            yield from ((case, self.run(case)) for case in cases)
+    def run_drawn(self, make: CaseMaker, entropies: Iterable[bytes]) -> Iterator[tuple[bytes, Outcome]]:
+        """In order, whatever the number of jobs. Workers make their own cases, since that builds a model."""
+        if not self._workers:
+            yield from ((entropy, self.run(make(entropy))) for entropy in entropies)
             return
-        ahead: deque[tuple[Case, Future[Outcome]]] = deque()
-        for case in cases:
-            ahead.append((case, self._threads.submit(self.run, case)))
-            if len(ahead) > 4 * len(self._workers):
+        ahead: deque[tuple[bytes, Future[Outcome]]] = deque()
+        for entropy in entropies:
+            ahead.append((entropy, self._threads.submit(self._ask, draw_request(make, entropy))))
+            if len(ahead) > _AHEAD * (len(self._workers) - 1):
                 yield ahead[0][0], ahead.popleft()[1].result()
-        for case, future in ahead:
-            yield case, future.result()
+        for entropy, future in ahead:
+            yield entropy, future.result()
+
+    def _ask(self, request: Request) -> Outcome:
+        worker = self._idle.get()
+        try:
+            return worker.run(request)
+        finally:
+            self._idle.put(worker)

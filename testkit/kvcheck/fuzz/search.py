@@ -40,15 +40,15 @@ class Search:
 
     def steps(self) -> Iterator[None]:
         """Runs one case at each step."""
-        result = self.result
+        options = self._options
+        make = CaseMaker(self._runner.target, self.result.arch, options.fixed, options.strict, options.self_replay)
+        drawn = entropies(options.seed, options.length)
+        share = itertools.islice(drawn, options.shard[0] - 1, options.limit, options.shard[1])
         self._confirm_known()
-        for case, first in self._runner.run_all(self._cases()):
-            steered, outcome, is_new = self._settle(case, first)
-            if is_new:
-                self._record(steered, outcome, result.tally.n_ops + outcome.tally.n_ops)
-            self._count(outcome)
+        for entropy, outcome in self._runner.run_drawn(make, share):
+            self._count(self._follow_up(make(entropy), outcome) if outcome.failure else outcome)
             yield
-            if len(result.findings) >= self._options.max_findings:
+            if len(self.result.findings) >= options.max_findings:
                 return
 
     def replay(self, case: Case) -> Outcome:
@@ -75,11 +75,11 @@ class Search:
             else:
                 self.result.known[entry] = 0
 
-    def _cases(self) -> Iterator[Case]:
-        options = self._options
-        make = CaseMaker(self._runner.target, self.result.arch, options.fixed, options.strict, options.self_replay)
-        drawn = entropies(options.seed, options.length)
-        return map(make, itertools.islice(drawn, options.shard[0] - 1, options.limit, options.shard[1]))
+    def _follow_up(self, case: Case, failed: Outcome) -> Outcome:
+        case, outcome, is_new = self._settle(case, failed)
+        if is_new:
+            self._record(case, outcome, self.result.tally.n_ops + outcome.tally.n_ops)
+        return outcome
 
     def _settle(self, case: Case, outcome: Outcome) -> tuple[Case, Outcome, bool]:
         """Steer a failing case round what is known and found so far. The flag says that it fails in a new way."""

@@ -1,4 +1,4 @@
-"""The worker process: it reads a case from each line of stdin, and answers with its outcome.
+"""The worker process: each line of stdin holds a case, or the bytes to draw one from. It answers with the outcome.
 
 It logs each step to a file as it goes, so that a crash can be placed. Where there is `fork`, a child does the work
 and is replaced after a crash, which saves starting Python again for each attempt at shrinking one.
@@ -11,11 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from kvcheck.cases.files import case_from_json
 from kvcheck.cases.outcome import Step
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.run import run_case
-from kvcheck.fuzz.wire import outcome_to_json, step_to_json
+from kvcheck.fuzz.wire import outcome_to_json, requested_case, step_to_json
 from kvcheck.models.plugins import import_plugins
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.protocol import Target
@@ -57,7 +56,7 @@ def _serve(target: Target, replies: TextIO, log_path: Path, timeout: float) -> N
             faulthandler.dump_traceback_later(timeout, exit=True)
             try:
                 request = json.loads(line)
-                outcome = run_case(target, case_from_json(request["case"]), explain=request["explain"], watch=watch)
+                outcome = run_case(target, requested_case(request, target), explain=request["explain"], watch=watch)
                 reply = {"outcome": outcome_to_json(outcome)}
             except UsageError as error:
                 reply = {"usage": {"message": str(error)}}

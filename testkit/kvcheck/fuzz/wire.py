@@ -1,10 +1,30 @@
 """The JSON that passes between the harness and a worker process."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NewType
 
-from kvcheck.cases.files import op_from_json, op_to_json
+from kvcheck.cases.case import Case
+from kvcheck.cases.files import case_from_json, case_to_json, op_from_json, op_to_json
 from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
+from kvcheck.fuzz.strategies import CaseMaker
+from kvcheck.targets.protocol import Target
+
+Request = NewType("Request", dict[str, Any])
+
+
+def case_request(case: Case, *, explain: bool) -> Request:
+    return Request({"case": case_to_json(case), "explain": explain})
+
+
+def draw_request(make: CaseMaker, entropy: bytes) -> Request:
+    maker = {"arch": make.arch, "fixed": dict(make.fixed), "strict": make.strict, "self_replay": make.self_replay}
+    return Request({"maker": maker, "entropy": entropy.hex(), "explain": False})
+
+
+def requested_case(request: Request, target: Target) -> Case:
+    if "case" in request:
+        return case_from_json(request["case"])
+    return CaseMaker(target, **request["maker"])(bytes.fromhex(request["entropy"]))
 
 
 def step_to_json(step: Step) -> dict[str, Any]:

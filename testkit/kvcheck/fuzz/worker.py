@@ -10,11 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvcheck.cases.case import Case
-from kvcheck.cases.files import case_to_json
 from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
 from kvcheck.errors import UsageError
-from kvcheck.fuzz.wire import outcome_from_json, step_from_json
+from kvcheck.fuzz.wire import Request, outcome_from_json, step_from_json
 from kvcheck.targets.choice import TargetChoice
 
 # One thread each, since jobs are the parallelism; and no debugger attached to every abort.
@@ -31,23 +29,23 @@ class Worker:
         self._fresh = True
         self._process = self._start()
 
-    def run(self, case: Case, *, explain: bool) -> Outcome:
-        was_fresh, outcome = self._fresh, self._attempt(case, explain)
+    def run(self, request: Request) -> Outcome:
+        was_fresh, outcome = self._fresh, self._attempt(request)
         if self._fresh and not was_fresh and outcome.failure and outcome.failure.kind is Kind.CRASH:
             # An earlier case may have corrupted the process, so this one is blamed only if it does it alone.
-            outcome = self._attempt(case, explain)
+            outcome = self._attempt(request)
             if not outcome.failure:
                 return Outcome(unsupported="the worker crashed, but not again: an earlier case corrupted its memory")
         return outcome
 
-    def _attempt(self, case: Case, explain: bool) -> Outcome:
+    def _attempt(self, request: Request) -> Outcome:
         if self._process.poll() is not None and not self._closed:
             self._stop()
             self._process = self._start()
         assert self._process.stdout is not None
         self._stderr.write_bytes(b"")
         self._log.unlink(missing_ok=True)
-        _send(self._process, {"case": case_to_json(case), "explain": explain})
+        _send(self._process, request)
         reply = json.loads(self._process.stdout.readline() or "null") or {"died": self._process.wait()}
         self._fresh = "died" in reply
         if "usage" in reply:
