@@ -1,58 +1,24 @@
 """A damaged or foreign file is refused with a `ModelError`, and before much is allocated."""
 
-import contextlib
 import json
 import random
 import shutil
 import struct
-import tracemalloc
 
 import gguf
 import pytest
 
 from kvengine import Model, ModelError
 from kvengine.ext import architectures
+from tests.damage import ODD_VALUES, little_memory, mutated, odd_gguf_keys
 
 NAMES = [a.name for a in architectures() if type(a).__module__.startswith("kvengine.")]
-ODD_VALUES = [
-    None,
-    True,
-    -1,
-    0,
-    1,
-    3,
-    1000,
-    2**24,
-    10**30,
-    0.5,
-    1e300,
-    float("nan"),
-    "",
-    "x",
-    [],
-    [1],
-    [[]],
-    ["x"],
-    {},
-    {"a": 1},
-]
-ODD_NUMBERS = [0, 1, 3, 9, 1000, 2**24, 2**31, 2**32 - 1]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _imported(tiny_model_path):
     for format in ("gguf", "hf"):
         Model.load(tiny_model_path("llama", format=format))
-
-
-@contextlib.contextmanager
-def little_memory():
-    tracemalloc.start()
-    try:
-        yield
-        assert tracemalloc.get_traced_memory()[1] < 32 << 20
-    finally:
-        tracemalloc.stop()
 
 
 def is_refused(path):
@@ -62,12 +28,6 @@ def is_refused(path):
     except ModelError:
         return True
     return False
-
-
-def mutated(data, dice, end):
-    at = dice.randrange(end)
-    patch = dice.choice((dice.randbytes(1), dice.randbytes(8), struct.pack("<I", dice.choice(ODD_NUMBERS))))
-    return data[:at] + patch + data[at + len(patch) * dice.choice((0, 1, 1, 1)) :]
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "model.safetensors", "config.json"])
@@ -92,15 +52,8 @@ def test_a_mutated_gguf_header_loads_or_is_refused(tiny_model_path, tmp_path):
 
 @pytest.mark.parametrize("arch", NAMES)
 def test_any_number_in_a_gguf_key_loads_or_is_refused(arch, tiny_model_path, tmp_path):
-    path, dice, refusals = shutil.copy(tiny_model_path(arch, n_vocab=32), tmp_path / "a.gguf"), random.Random(0), []
-    fields = [field for key, field in gguf.GGUFReader(path, "r+").fields.items() if key.startswith(f"{arch}.")]
-    for field in fields:
-        stored = field.parts[-1]
-        original = stored[0]
-        stored[0] = dice.choice(ODD_NUMBERS) % (256 if stored.itemsize == 1 else 2**32)
-        refusals.append(is_refused(path))
-        stored[0] = original
-    assert any(refusals)
+    path = shutil.copy(tiny_model_path(arch, n_vocab=32), tmp_path / "a.gguf")
+    assert sum(is_refused(path) for _ in odd_gguf_keys(path, arch, random.Random(0))) > 0
 
 
 @pytest.mark.parametrize("where", ["tensor count", "key count", "list length"])

@@ -92,6 +92,7 @@ def test_make_writes_what_load_reads_and_run_fuzzes(kvcheck):
     assert kvengine.Model.load("deep/x.gguf").fingerprint == tiny_model("gemma3", seed=2, window=5).fingerprint
     done = kvcheck("run --model deep/x.gguf --examples 2")
     assert (done.exit_code, bool(re.search(r"gemma3 +iswa .* passed", done.output))) == (0, True)
+    assert "q8_0" not in done.output  # it is not drawn for a file, so its bluntness is beside the point
 
 
 @pytest.mark.parametrize(

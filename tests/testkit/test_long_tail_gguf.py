@@ -1,3 +1,6 @@
+import random
+import shutil
+
 import gguf
 import pytest
 
@@ -9,6 +12,7 @@ from kvcheck.models.long_tail import gguf_library, gguf_model, hf_library, index
 from kvcheck.models.long_tail.gguf_header import read_gguf_header
 from kvengine import ModelError
 from kvengine.ext import Window, architectures
+from tests.damage import little_memory, mutated, odd_gguf_keys
 
 needs_llama_cpp = pytest.mark.needs("llama.cpp")
 
@@ -72,6 +76,36 @@ def test_a_header_that_is_cut_short_is_an_error(big_header, length):
     big_header.write_bytes(big_header.read_bytes()[:length])
     with pytest.raises(ModelError, match="truncated or damaged"):
         catalogue.arch_like(big_header)
+
+
+def is_refused(use, *arguments):
+    """Any other exception fails the test."""
+    try:
+        use(*arguments)
+    except ModelError:
+        return True
+    return False
+
+
+def shrink(source):
+    gguf_model.TinyGgufModel.like(source, 0, {}).save(source.with_name("tiny.gguf"))
+
+
+@pytest.mark.parametrize("arch", ["jamba", "gemma3", "deepseek2", "qwen3next"])
+@pytest.mark.parametrize("use", [shrink, gguf_model.GgufFile])
+def test_any_number_in_a_header_is_used_or_refused(arch, use, without_llama_cpp, tiny_model_path, tmp_path):
+    path, dice = shutil.copy(tiny_model_path(arch, n_vocab=32), tmp_path / "a.gguf"), random.Random(0)
+    with little_memory():
+        refusals = [is_refused(use, path) for _ in range(4) for _ in odd_gguf_keys(path, arch, dice)]
+    assert 0 < sum(refusals) < len(refusals)
+
+
+def test_a_mutated_header_is_shrunk_or_refused(big_header, without_llama_cpp):
+    data, dice, refusals = big_header.read_bytes(), random.Random(0), []
+    for _ in range(60):
+        big_header.write_bytes(mutated(data, dice, 600))
+        refusals.append(is_refused(shrink, big_header))
+    assert 0 < sum(refusals) < len(refusals)
 
 
 def test_without_the_libraries_the_listing_says_how_to_get_more(without_llama_cpp, monkeypatch, capsys):

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -9,6 +10,7 @@ from kvcheck.models import catalogue
 from kvcheck.models.long_tail import index
 from kvengine import ModelError
 from kvengine.ext import Window
+from tests.damage import ODD_VALUES
 
 pytestmark = pytest.mark.needs("transformers")
 
@@ -160,6 +162,20 @@ def test_a_file_that_is_no_config_is_named(text, message, tmp_path):
         (tmp_path / "config.json").write_text(text)
     with pytest.raises(ModelError, match=message):
         catalogue.arch_like(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("wrapper", [lambda text: text, lambda text: {"model_type": "llava", "text_config": text}])
+def test_too_many_layers_are_refused_before_any_is_listed(wrapper, tmp_path):
+    config = wrapper({"model_type": "qwen2", "num_hidden_layers": 10**30})
+    with pytest.raises(ModelError, match=r"num_hidden_layers is .* 1,024 layers at most"):
+        catalogue.arch_like(written(tmp_path / "config.json", config))
+
+
+def test_any_value_in_a_config_is_shrunk_or_refused(tmp_path):
+    dice = random.Random(0)
+    configs = [MIXTRAL | {key: value} for key in MIXTRAL for value in dice.sample(ODD_VALUES, 3)]
+    statuses = [make(tmp_path / "out", like=written(tmp_path / f"{i}.json", each)) for i, each in enumerate(configs)]
+    assert set(statuses) == {0, 2}
 
 
 def test_the_source_is_not_overwritten(tmp_path):

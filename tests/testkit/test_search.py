@@ -31,6 +31,11 @@ def test_the_same_seed_finds_the_same_with_any_number_of_jobs():
     ]
 
 
+def test_a_model_from_a_file_gets_the_tolerance_of_trained_weights_in_workers_too(tiny_model_path):
+    result = check("engine", "mamba2", path=tiny_model_path("mamba2"), examples=3, jobs=2)
+    assert 1e-3 <= result.tally.tolerance < 2e-3  # shifts add to it
+
+
 def test_shards_share_out_the_cases_of_one_run():
     def n_ops(**options):
         return find_faults("engine", "llama", examples=7, **options).tally.n_ops

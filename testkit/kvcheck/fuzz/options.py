@@ -1,5 +1,6 @@
 """What a search is asked to do."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,9 @@ class SearchOptions:
                 raise UsageError(f"{name} must be more than 0, not {value}")
         if not 1 <= self.shard[0] <= self.shard[1]:
             raise UsageError(f"there is no shard {self.shard[0]} of {self.shard[1]}; they count from 1")
+        # A case is plain data, so that it can be saved, and sent to a worker.
+        plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in self.fixed.items()}
+        object.__setattr__(self, "fixed", plain)
 
     @property
     def limit(self) -> int | None:

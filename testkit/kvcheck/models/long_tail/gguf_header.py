@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kvcheck.models.long_tail.sizes import require_layers
 from kvengine import ModelError, ext
 from kvengine.ext import Shape
 
@@ -61,5 +62,6 @@ def read_gguf_header(path: Path) -> Header:
         and tensors.get("token_embd.weight")
     ):
         raise ModelError(f"{path} is not a language model: it lacks an architecture, its sizes or token embeddings")
+    require_layers(metadata["block_count"], f"the block_count of {path}")
     roundings = {_ROUNDING.get(entry.type_id, "q8_0") for entry in stored.tensors.values()}
     return Header(arch, metadata, tensors, max(roundings, key=["f32", "f16", "q8_0"].index))

@@ -1,7 +1,8 @@
 """Models that llama.cpp computes: one built from a recipe or a shrunk header, and a real file."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from kvcheck.models.long_tail.gguf_recipes import NOT_CAUSAL, UNFIT, on_request,
 from kvcheck.models.long_tail.gguf_shrink import shrunk_header
 from kvcheck.models.long_tail.gguf_writer import write_gguf
 from kvcheck.models.long_tail.settings import matched, require_counts
+from kvcheck.models.long_tail.sizes import SOME_ROPE, require_layers
 from kvcheck.models.long_tail.writing import copy_model, draft_of
 from kvengine import ModelError
-from kvengine.ext import AttentionSpec, MemorySpec, Rope, StateSpec, Window
+from kvengine.ext import AttentionSpec, MemorySpec, StateSpec, Window
 
 _ALIASES = {
     "n_layer": ("block_count",),
@@ -42,7 +44,9 @@ class _GgufModel:
         """`observed` is what llama.cpp has said of the model, if it was there to ask."""
         self.arch = header.arch
         self.n_vocab = header.n_vocab
-        self.memory_spec = _memory_of(header, observed.get("window", header.metadata.get("attention.sliding_window")))
+        with _consistent(f"this {header.arch}"):
+            window = observed.get("window", header.metadata.get("attention.sliding_window"))
+            self.memory_spec = _memory_of(header, window)
         table = any("GELU" in op or "GEGLU" in op for op in observed.get("ops", ()))  # it is one of half precision
         self.rounding = "f16" if table and header.rounding == "f32" else header.rounding
         """The narrowest format that llama.cpp passes its activations through."""
@@ -88,16 +92,24 @@ class TinyGgufModel(_GgufModel):
     @classmethod
     def like(cls, path: Path, seed: int, settings: Mapping[str, Any]) -> "TinyGgufModel":
         old = read_gguf_header(path)
-        given = _given(old.arch, settings, old.metadata)
-        try:
-            header = shrunk_header(old, given)
-        except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
-            raise ModelError(f"the metadata of {path} is not consistent: {type(error).__name__}: {error}") from None
+        with _consistent(path):
+            header = shrunk_header(old, _given(old.arch, settings, old.metadata))
         return cls(header, seed)
 
     def save(self, path: str | os.PathLike[str], *, dtype: str = "f32") -> None:
         with draft_of(Path(path), self.arch, "gguf") as draft:
             write_gguf(draft, self._header, self._seed, dtype)
+
+
+@contextlib.contextmanager
+def _consistent(source: object) -> Iterator[None]:
+    """Around arithmetic on metadata, whose values can be of any type and size."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+        raise ModelError(f"the metadata of {source} is not consistent: {type(error).__name__}: {error}") from None
 
 
 def _given(arch: str, settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,6 +118,7 @@ def _given(arch: str, settings: Mapping[str, Any], metadata: Mapping[str, Any]) 
     prefix = f"{arch}.".replace("-", "_")
     given = matched({key.replace("-", "_").removeprefix(prefix): v for key, v in settings.items()}, known, _ALIASES)
     require_counts(given, ("block_count", "embedding_length", "vocab_size"))
+    require_layers(given.get("block_count"), "block_count")
     for key, value in given.items():
         kind = type(known[key][0] if isinstance(known[key], list) else known[key])
         items = [
@@ -132,6 +145,6 @@ def _memory_of(header: Header, window_size: int | None) -> MemorySpec:
         if n_head and n_head_kv != 0 and any(name.startswith("attn_output") for name in names):
             usual = header.metadata["embedding_length"] // n_head
             key, value = (header.metadata.get(f"attention.{part}_length", usual) for part in ("key", "value"))
-            rope = None if learned else Rope.of(key, 1e4)
+            rope = None if learned else SOME_ROPE
             attention.append(AttentionSpec(layer, n_head_kv or n_head, key, value, key**-0.5, rope, window))
     return MemorySpec(tuple(attention), tuple(states), learned[0] if learned else MemorySpec().n_positions)

@@ -5,7 +5,8 @@ from typing import Any
 
 from kvcheck.models.long_tail.hf_config import HEADS, KV_HEADS, POSITIONS, WIDTHS, WINDOWS, first_of, ropes
 from kvcheck.models.long_tail.hf_layers import COUNTS
-from kvengine.ext import AttentionSpec, MemorySpec, Rope, StateSpec, Window
+from kvcheck.models.long_tail.sizes import SOME_ROPE
+from kvengine.ext import AttentionSpec, MemorySpec, StateSpec, Window
 
 _STATE_ONLY = ("linear_attention", "mamba", "conv", "recurrent")
 
@@ -13,7 +14,7 @@ _STATE_ONLY = ("linear_attention", "mamba", "conv", "recurrent")
 def memory_of(config: Mapping[str, Any]) -> MemorySpec:
     n_head = first_of(config, HEADS) or 1
     width = config.get("head_dim") or first_of(config, WIDTHS) // n_head
-    rope = Rope.of(width, 1e4) if ropes(config) or config.get("rotary_dim") else None
+    rope = SOME_ROPE if ropes(config) or config.get("rotary_dim") else None
     attention, states = [], []
     for layer, kind in enumerate(_layer_kinds(config)):
         if kind in _STATE_ONLY or "hybrid" in kind:

@@ -14,7 +14,7 @@ from kvcheck.models.long_tail.hf_library import HOW_TO_GET, causal_types, transf
 from kvcheck.models.long_tail.hf_memory import memory_of
 from kvcheck.models.long_tail.hf_weights import fill
 from kvcheck.models.long_tail.settings import matched, require_counts
-from kvcheck.models.long_tail.sizes import require_tiny
+from kvcheck.models.long_tail.sizes import require_layers, require_tiny
 from kvcheck.models.long_tail.writing import copy_model, draft_of
 from kvcheck.models.tokenizer import tiny_tokenizer
 from kvengine import ModelError
@@ -113,6 +113,7 @@ def _causal_config(library: Any, source: Mapping[str, Any]) -> Any:
     name = source["model_type"]
     if not causal_types():
         raise ModelError(f"this model needs transformers and torch: {HOW_TO_GET}")
+    _require_layers(source)
     values = {
         key: value for key, value in copy.deepcopy(source).items() if key not in ("auto_map", "quantization_config")
     }
@@ -128,6 +129,14 @@ def _causal_config(library: Any, source: Mapping[str, Any]) -> Any:
     raise ModelError(f"{own_code}transformers has an {unknown('causal model_type', name, causal_types())}")
 
 
+def _require_layers(config: Mapping[str, Any]) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _require_layers(value)
+        elif key in COUNTS:
+            require_layers(value, key)
+
+
 def _tiny_config(config: Any, settings: Mapping[str, Any]) -> Any:
     values = json.loads(json.dumps(config.to_dict()))
     nested = isinstance(values.get("text_config"), dict)
@@ -136,6 +145,7 @@ def _tiny_config(config: Any, settings: Mapping[str, Any]) -> Any:
     inner = {key: None for rope in ropes(text_values) for key in rope} | _paths(values)
     given = matched(settings, {*text_values, *values, *inner} - {"model_type"}, aliases)
     require_counts(given, {*COUNTS, *WIDTHS, *HEADS, *KV_HEADS, "vocab_size", "head_dim"})
+    _require_layers(given)
     require_counts({key: value for key, value in given.items() if value is not None}, _ALIASES["window"])
 
     own = {key: value for key, value in given.items() if key in text_values}

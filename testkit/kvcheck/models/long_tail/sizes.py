@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from kvengine import ModelError
+from kvengine.ext import Rope
 
 N_VOCAB = 288
 HEAD_WIDTH = 16
@@ -13,6 +14,10 @@ ROPE_THRESHOLD = 64
 N_POSITIONS = 512
 """The length of a table of positions."""
 N_EXPERT = 2
+MOST_LAYERS = 1024
+"""In a model that is read, or shrunk. Both work layer by layer, so this is checked first."""
+SOME_ROPE = Rope((1.0,))
+"""In a long-tail model's memory spec, where it matters only whether keys are rotated."""
 
 
 def lowered(ceilings: Mapping[str, int], key: str, value: Any) -> Any:
@@ -41,6 +46,11 @@ def few_layers(kinds: Sequence[Hashable], *, periodic: bool = False, count: int 
     spare = [layer for layer in range(len(kinds)) if layer not in kept]
     kept = sorted([*kept, *spare][:count])
     return [kept[i % len(kept)] for i in range(count)]
+
+
+def require_layers(count: Any, key: str) -> None:
+    if type(count) is int and count > MOST_LAYERS:
+        raise ModelError(f"{key} is {count:,}, and a model may have {MOST_LAYERS:,} layers at most")
 
 
 def require_tiny(arch: str, n_weights: int) -> None:
