@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from typer.testing import CliRunner
 
 import kvcheck
@@ -23,7 +24,7 @@ def test_a_case_of_format_1_runs():
     assert (outcome.failure, len([step for step in outcome.steps if not step.probe])) == (None, 7)
 
 
-def saved_context():
+def saved_hybrid():
     context = Context(kvcheck.tiny_model("granitehybrid", d_state=2), n_seq_max=2)
     context.decode(Batch.of({0: [1, 2, 3]}))
     context.memory.seq_add(0, 1, None, 2)
@@ -31,10 +32,22 @@ def saved_context():
     return context
 
 
-def test_a_saved_state_of_format_1_loads():
-    original, batch = saved_context(), Batch.of({(0, 1): [4]})
+def saved_windows():
+    model = kvcheck.tiny_model("gemma3", n_layer=2, window_period=2, window=2, head_dim=4)
+    context = Context(model, n_seq_max=2, n_ubatch=1)
+    context.decode(Batch.of({0: range(8)}))
+    context.memory.seq_add(0, 7, None, 1)
+    context.memory.seq_cp(0, 1)
+    return context
+
+
+@pytest.mark.parametrize(
+    ("saved", "sample"), [(saved_hybrid, "state-format-1.bin"), (saved_windows, "state-format-1-iswa.bin")]
+)
+def test_a_saved_state_of_format_1_loads(saved, sample):
+    original, batch = saved(), Batch.of({(0, 1): [4]})
     loaded = Context(original.model)
-    loaded.load_state((SAMPLES / "state-format-1.bin").read_bytes())
+    loaded.load_state((SAMPLES / sample).read_bytes())
     assert np.allclose(loaded.decode(batch), original.decode(batch), atol=3e-5)
 
 

@@ -2,10 +2,14 @@
 
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from subprocess import DEVNULL
 
 import pytest
 
@@ -82,12 +86,33 @@ def wall_time(*arguments, repeats=1, **options):
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="it needs two cores")
 def test_two_jobs_are_nearly_twice_as_fast(benchmark):
-    def both():
-        return [wall_time("kvcheck", "run", "--examples", "250", "--jobs", jobs) for jobs in "12"]
+    def run(*flags):
+        return wall_time("kvcheck", "run", "--examples", "250", *flags)
 
-    one, two = benchmark.pedantic(both, rounds=1)
-    report(benchmark, one_job=one, two_jobs=two, speed_up=one / two)
+    def measure():
+        with ThreadPoolExecutor(2) as pool:  # two processes that share nothing: what the machine's two cores can give
+            return run(), run("--jobs", "2"), max(pool.map(partial(run, "--shard"), ("1/2", "2/2")))
+
+    one, two, apart = benchmark.pedantic(measure, rounds=1)
+    report(benchmark, one_job=one, two_jobs=two, speed_up=one / two, speed_up_of_two_shards=one / apart)
     assert one / two >= 1.7
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it asks ps")
+def test_memory_is_flat_over_ten_minutes(benchmark):
+    def resident_megabytes():
+        samples = []
+        with subprocess.Popen([sys.executable, "-m", "kvcheck", "run", "--time", "600"], stdout=DEVNULL) as run:
+            while run.poll() is None:
+                samples.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(run.pid)])) / 1024)
+                time.sleep(1)
+        assert run.returncode == 0
+        return samples
+
+    samples = benchmark.pedantic(resident_megabytes, rounds=1)
+    fifths = [statistics.median(samples[i * len(samples) // 5 : (i + 1) * len(samples) // 5]) for i in range(5)]
+    report(benchmark, **{f"fifth_{i}": size for i, size in enumerate(fifths, 1)}, growth=fifths[-1] / fifths[1])
+    assert fifths[-1] <= 1.1 * fifths[1]  # the first fifth fills the caches of models
 
 
 def test_start_up(benchmark, tmp_path):

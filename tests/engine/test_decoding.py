@@ -109,3 +109,11 @@ def test_returned_logits_are_not_overwritten_by_the_next_decode():
     kept = first.copy()
     context.decode(Batch.of({0: [2]}))
     assert np.array_equal(first, kept)
+
+
+@pytest.mark.parametrize(("tokens", "n_passes"), [({0: TOKENS[:8]}, 1), ({0: TOKENS}, 3), ({0: [1, 2], 1: [3, 4]}, 1)])
+@pytest.mark.parametrize("arch", ["llama", "mamba2"])
+def test_micro_batches_are_as_full_as_they_can_be(arch, tokens, n_passes):
+    context = Context(tiny_model(arch), n_ubatch=8, backend="simulated")
+    context.decode(Batch.of(tokens))
+    assert context.traffic().downloads == n_passes

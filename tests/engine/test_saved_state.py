@@ -75,6 +75,8 @@ def test_a_state_that_does_not_fit_leaves_the_destination_alone():
         (lambda own: "text", 0, "bytes, not str"),
         (lambda own: own, None, "one sequence's"),
         (lambda own: eventful("llama").save_state(), 0, "whole context's"),
+        (lambda own: Context(tiny_model("llama"), n_seq_max=1).save_state(), 0, "whole context's"),
+        (lambda own: own[:92], 0, "truncated: it has 92 of"),
         (lambda own: eventful("llama", n_seq_max=8).save_state(), None, "8 sequences"),
         (lambda own: eventful("llama", cache_type="f16").save_state(0), 0, "f16 cache"),
         (lambda own: eventful("mamba2").save_state(0), 0, "another model"),
@@ -125,4 +127,21 @@ def test_impossible_positions_under_a_right_checksum_are_refused(index, position
     arrays["timeline.0"] = arrays["timeline.0"].copy()
     arrays["timeline.0"][0, index] = position
     with pytest.raises(BadState, match="positions are not valid"):
+        context.load_state(resealed(state, arrays), 3)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_context_with_fewer_sequences_empties_the_others_and_frees_their_cells(arch):
+    small, large = Context(tiny_model(arch), n_seq_max=1), eventful(arch, n_ctx=8)
+    small.decode(Batch.of({0: range(7)}))
+    large.load_state(small.save_state())
+    assert [large.memory.seq_pos_max(seq) for seq in range(4)] == [6, -1, -1, -1]
+    assert np.allclose(probe(large, 2), probe(Context(large.model), 0), atol=3e-5)
+
+
+def test_a_state_without_its_last_snapshot_is_refused():
+    context = eventful("mamba2")
+    arrays = safetensors.numpy.load((state := context.save_state(0))[92:])
+    arrays["state/rows.0"] = np.full_like(arrays["state/rows.0"], -1)
+    with pytest.raises(Refused, match="no longer kept"):
         context.load_state(resealed(state, arrays), 3)

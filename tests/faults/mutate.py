@@ -1,85 +1,49 @@
-"""Mutation testing of the engine's memory package. Prints each mutant that neither the fuzzer nor the tests notice."""
+"""Mutation testing of the engine's memory package. Exits 1 if a mutant survives that is not listed as harmless."""
 
 import argparse
-import ast
-import copy
 import random
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import kvengine
+from tests.faults.mutants import PACKAGE, Mutant, mutants
 from tests.faults.planting import HERE, ONE_OF_EACH_KIND, copy_sources, environment, run_hunter
 
-PACKAGE = Path(kvengine.__file__).parent / "_memory"
-SWAPS = {
-    ast.Lt: ast.LtE,
-    ast.LtE: ast.Lt,
-    ast.Gt: ast.GtE,
-    ast.GtE: ast.Gt,
-    ast.Eq: ast.NotEq,
-    ast.NotEq: ast.Eq,
-    ast.Add: ast.Sub,
-    ast.Sub: ast.Add,
-    ast.And: ast.Or,
-    ast.Or: ast.And,
-    ast.BitAnd: ast.BitOr,
-}
 ARCHS = [*ONE_OF_EACH_KIND, "bloom", "gpt-oss", "llama4", "gemma2"]
-TESTS = ["test_decoding.py", "test_memory.py", "test_saved_state.py", "test_allocation.py"]
+TESTS = [
+    *(f"engine/test_{name}.py" for name in ("eviction", "memory_specs", "allocation", "decoding", "saved_state")),
+    *("engine/test_memory.py", "test_promises.py"),
+]
 PATIENCE = 120
+SURVIVED = "noticed by nothing"
 
 
-def variants(node):
-    if isinstance(node, ast.Compare):
-        for i, op in enumerate(node.ops):
-            if type(op) in SWAPS:
-                yield ast.Compare(node.left, [*node.ops[:i], SWAPS[type(op)](), *node.ops[i + 1 :]], node.comparators)
-    if isinstance(node, ast.BinOp | ast.BoolOp | ast.AugAssign) and type(node.op) in SWAPS:
-        swapped = copy.copy(node)
-        swapped.op = SWAPS[type(node.op)]()
-        yield swapped
-    if isinstance(node, ast.Constant) and type(node.value) is int:
-        yield ast.Constant(node.value + 1)
-    if isinstance(node, ast.AugAssign) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
-        yield ast.Pass()
-
-
-def mutants():
-    """Each as its file, a description, and the new source."""
-    for path in sorted(PACKAGE.glob("*.py")):
-        lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
-        tree = ast.parse("".join(lines))
-        messages = {inner for node in ast.walk(tree) if isinstance(node, ast.Raise) for inner in ast.walk(node)}
-        for node in ast.walk(tree):
-            for new in variants(node) if node not in messages else ():
-                text = ast.unparse(new) if isinstance(node, ast.stmt) else f"({ast.unparse(new)})"
-                head = "".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
-                tail = lines[node.end_lineno - 1][node.end_col_offset :] + "".join(lines[node.end_lineno :])
-                yield path.name, f"{path.name}:{node.lineno}: {ast.unparse(node)} -> {text}", head + text + tail
+def read_harmless():
+    """Why each changes no result, by file and change."""
+    files = tomllib.loads((HERE / "harmless_mutants.toml").read_text(encoding="utf-8"))
+    return {(file, change): reason for file, changes in files.items() for change, reason in changes.items()}
 
 
 def fate(mutant):
-    """What notices it first."""
-    file, _, source = mutant
     with tempfile.TemporaryDirectory() as scratch:
         copy_sources(folder := Path(scratch))
-        (folder / "kvengine/_memory" / file).write_text(source, encoding="utf-8")
+        (folder / "kvengine/_memory" / mutant.file).write_text(mutant.source, encoding="utf-8")
         try:
             if run_hunter(folder, "engine", ARCHS, [("glance", 0)], timeout=PATIENCE)[0] is not None:
-                return "the fuzzer"
-            return "the tests" if tests_fail(folder) else "nothing"
+                return "noticed by the fuzzer"
+            return "noticed by the tests" if tests_fail(folder) else SURVIVED
         except AssertionError:
-            return "a failed import"
+            return "does not import"
         except subprocess.TimeoutExpired:
-            return "a hang"
+            return "hangs"
 
 
 def tests_fail(folder):
-    tests = [str(HERE.parent / "engine" / name) for name in TESTS]
+    tests = [str(HERE.parent / name) for name in TESTS]
     command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", "-k", "not simulated", *tests]
     done = subprocess.run(command, env=environment(folder), capture_output=True, check=False, timeout=PATIENCE)
     return done.returncode != 0
@@ -91,19 +55,21 @@ def main():
     parser.add_argument("--sample", type=int, metavar="N", help="a random N of them, the same each time")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
-    if (alarm := fate(("kv.py", "", (PACKAGE / "kv.py").read_text(encoding="utf-8")))) != "nothing":
-        sys.exit(f"the unchanged engine is faulted by {alarm}, so no mutant can be judged")
-    chosen = [mutant for mutant in mutants() if mutant[1].startswith(tuple(arguments.only))]
+    if (alarm := fate(Mutant("kv.py", 0, "", (PACKAGE / "kv.py").read_text(encoding="utf-8")))) != SURVIVED:
+        sys.exit(f"no mutant can be judged, since the unchanged engine fails: {alarm}")
+    chosen = [mutant for mutant in mutants() if str(mutant).startswith(tuple(arguments.only))]
     random.Random(0).shuffle(chosen)
+    chosen, fates, harmless = chosen[: arguments.sample], Counter(), read_harmless()
     print(f"{len(chosen)} mutants", flush=True)
-    chosen, fates = chosen[: arguments.sample], Counter()
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        for mutant, noticed_by in zip(chosen, pool.map(fate, chosen), strict=True):
-            fates[noticed_by] += 1
-            if noticed_by != "the fuzzer":
-                print(f"[{fates.total()}] noticed by {noticed_by}: {mutant[1]}", flush=True)
-    print(", ".join(f"noticed by {name}: {count}" for name, count in fates.items()))
+        for mutant, found in zip(chosen, pool.map(fate, chosen), strict=True):
+            label = "harmless" if found == SURVIVED and (mutant.file, mutant.change) in harmless else found
+            fates[label] += 1
+            if label != "noticed by the fuzzer":
+                print(f"[{fates.total()}] {label}: {mutant}", flush=True)
+    print(", ".join(f"{label}: {count}" for label, count in fates.most_common()))
+    return SURVIVED in fates
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

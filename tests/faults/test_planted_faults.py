@@ -7,6 +7,8 @@ import pytest
 
 import kvcheck
 import kvengine
+from tests.faults.mutants import mutants
+from tests.faults.mutate import read_harmless
 from tests.faults.planting import EXAMPLES, HERE, edited, hunt, read_faults
 
 FAULTS = read_faults()
@@ -43,6 +45,10 @@ def test_every_fault_still_applies_to_the_source():
         folder = HERE / "examples" if fault.file in EXAMPLES else Path(kvengine.__file__).parent.parent
         compile(edited((folder / fault.file).read_text(encoding="utf-8"), fault), fault.name, "exec")
     assert len({fault.kind for fault in FAULTS.values()}) == 24
+
+
+def test_every_harmless_mutant_still_exists():
+    assert read_harmless().keys() <= {(mutant.file, mutant.change) for mutant in mutants()}
 
 
 @pytest.mark.parametrize(("target", "arch"), EXAMPLES.values())

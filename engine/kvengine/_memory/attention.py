@@ -35,7 +35,7 @@ def _attend(
     if spec.softcap is not None:
         xp.multiply(xp.tanh(scores / spec.softcap), spec.softcap, out=scores)
     if spec.slopes is not None:
-        slopes, distances = extras[:2]
+        slopes, distances, *_ = extras
         scores -= slopes.reshape(n_kv, group, 1, 1) * distances
     if mask.size:
         scores += mask

@@ -153,13 +153,14 @@ class KVDraft:
         return bisect_left(positions, self._horizon(positions[-1] + 1)) if positions else 0
 
     def _n_expired(self, seq: int) -> int:
-        """How many tokens can go: not those that the promised rewinds need, nor the last, which bounds positions."""
-        positions = self._positions[seq]
-        if len(positions) <= self._cache.n_rollback:
+        """How many tokens can go: not those in view, nor those that the promised rewinds bring back."""
+        positions, window, n_rollback = self._positions[seq], self._cache.window, self._cache.n_rollback
+        if window is None or len(positions) <= n_rollback:
             return 0
-        rewound = len(positions) - 1 - self._cache.n_rollback
-        needed = bisect_left(positions, self._horizon(positions[rewound] + 1))
-        return min(max(needed, self._first_in_view(seq) - self._cache.n_rollback), len(positions) - 1)
+        needed = bisect_left(positions, self._horizon(positions[-1 - n_rollback] + 1))
+        # Where tokens share positions, a rewind could need more of them than the cache is sized for.
+        surplus = len(positions) - window.size - n_rollback
+        return max(needed, min(surplus, self._first_in_view(seq)))
 
     def _require_view(self, seq: int) -> None:
         if self._cache.window and (self._cells.of[seq][self._first_in_view(seq) :] == GONE).any():

@@ -1,7 +1,5 @@
 """Choosing the next operations from the history, so that they hit live positions and edges."""
 
-from collections.abc import Callable
-
 from kvcheck.cases.ops import Clear, Decode, Feed, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.fuzz.dice import Dice
 from kvcheck.oracle.contract import room
@@ -9,7 +7,7 @@ from kvcheck.oracle.history import History
 
 
 class Moves:
-    """Each public method makes one operation, or the few that a real workload uses together."""
+    """Each public method makes one operation, with any that must come just before it."""
 
     def __init__(self, history: History, dice: Dice) -> None:
         self._history = history
@@ -65,7 +63,8 @@ class Moves:
 
     def divide(self) -> list[Op]:
         p1 = None if self._dice.one_in(2) else self._edge()
-        return [SeqDiv(self._seq, self._dice.pick((2, 2, 3, 4)), self._edge() if self._dice.one_in(5) else None, p1)]
+        d = self._dice.pick((2, 2, 2, 3, 4, 1))
+        return [SeqDiv(self._seq, d, self._edge() if self._dice.one_in(5) else None, p1)]
 
     def save(self) -> list[Op]:
         return [Save(None if self._dice.one_in(4) else self._seq, self._dice.below(2))]
@@ -104,74 +103,11 @@ class Moves:
             [Decode((Feed((seq, *other), (1,)),))],
             [dice.pick(bad_arguments)],
             [SeqAdd(seq, dice.pick((-self._positions[-1] - 1, 50, -3)), *self._range())],
-            [Save(seq), Load(None)],
+            [Save(whole), Load(seq if whole is None else None)],
             damaged,
             damaged,
         ]
         return dice.pick(mistakes)
-
-    def context_shift(self) -> list[Op]:
-        p0 = self._dice.pick(self._positions[:4])
-        n = 1 + self._dice.below(max((self._positions[-1] - p0) // 2, 1))
-        return [SeqRm(self._seq, p0, p0 + n), SeqAdd(self._seq, -n, p0 + n)]
-
-    def prompt_reuse(self) -> list[Op]:
-        other = self._other()
-        return [SeqCp(self._seq, other), SeqRm(other, self._edge()), self._decode(other, self._length())]
-
-    def speculate(self) -> list[Op]:
-        n, end = 2 + self._dice.below(4), self._history.seqs[self._seq].next_pos
-        return [self._decode(self._seq, n), SeqRm(self._seq, end + self._dice.below(n)), self._decode(self._seq, 1)]
-
-    def beam(self) -> list[Op]:
-        seqs = range(len(self._history.seqs))
-        forks = [SeqCp(self._seq, seq) for seq in seqs if seq != self._seq]
-        return [*forks, Decode(tuple(self._feed((seq,), 1) for seq in seqs)), SeqCp(self._any_seq(), self._any_seq())]
-
-    def swap_slot(self) -> list[Op]:
-        slot = self._dice.below(2)
-        shift = self.shift() if self._dice.one_in(2) else []
-        return [*shift, Save(self._seq, slot), SeqRm(self._seq), Load(self._any_seq(), slot)]
-
-    def self_extend(self) -> list[Op]:
-        end = self._dice.pick(self._positions) + 1
-        return [SeqDiv(self._seq, 2, None, end), SeqAdd(self._seq, (end - 1) // 2 + 1 - end, end)]
-
-    def parallel_samples(self) -> list[Op]:
-        """Fork to some or all sequences and shift one of them, perhaps while an earlier shift is pending."""
-        others = [seq for seq in range(len(self._history.seqs)) if seq != self._seq]
-        others = others[:1] if self._dice.one_in(3) else others
-        pending = self.shift() if self._dice.one_in(2) else []
-        shift = SeqAdd(self._dice.pick((self._seq, *others)), self._dice.pick((1, 3)), self._dice.pick(self._positions))
-        return [*pending, *(SeqCp(self._seq, other) for other in others), shift]
-
-    def fragment(self) -> list[Op]:
-        """Leave scattered free cells, then need them all."""
-        holes = sorted({self._dice.pick(self._positions[:-1] or self._positions) for _ in range(2)})
-        n_free = room(self._history, [self._seq]) + len(holes)
-        return [*(SeqRm(self._seq, pos, pos + 1) for pos in holes), self._decode(self._seq, min(max(n_free, 1), 48))]
-
-    def overrun(self) -> list[Op]:
-        """Outrun a window-size cache, then look back at what it has let go."""
-        dice, history, options = self._dice, self._history, self._history.options
-        if not history.model.memory_spec.windows:
-            return self.speculate()
-        size = min(dice.pick(history.model.memory_spec.windows).size, 32)
-        cells = (size + options.n_rollback) * (options.n_seq_max if options.kv_unified else 1) + options.n_ubatch
-        n = max(min(cells + 1 + dice.below(size), room(history, [self._seq]) - 2, 100), 1)
-        end = history.seqs[self._seq].next_pos + n
-        back = max(end - 1 - dice.below(n + 1), 0)
-        looks: list[list[Op]] = [
-            [SeqRm(self._seq, back)],
-            [SeqRm(self._seq, back)],
-            [SeqRm(self._seq, max(end - size - 1, 1))],
-            [SeqCp(self._seq, self._other(), None, back)],
-            [SeqDiv(self._seq, dice.pick((2, 4)))],
-            [SeqDiv(self._seq, dice.pick((3, 8)))],
-            [SeqRm(self._seq, back, end - 1), SeqAdd(self._seq, back + 1 - end, end - 1)],
-            [self._decode(self._other(), size + 1)],
-        ]
-        return [self._decode(self._seq, n), *dice.pick(looks)]
 
     def _any_seq(self) -> int:
         return self._dice.below(len(self._history.seqs))
@@ -206,30 +142,3 @@ class Moves:
     def _range(self) -> tuple[int | None, int | None]:
         a, b = sorted((self._edge(), self._edge()))
         return self._dice.pick(((a, a + 1), (a, b), (a, b), (b, None), (b, None), (None, a), (None, None), (b, a)))
-
-
-Move = Callable[[Moves], list[Op]]
-
-EDITS: tuple[tuple[Move, int], ...] = (
-    (Moves.remove, 6),
-    (Moves.copy, 5),
-    (Moves.shift, 5),
-    (Moves.divide, 2),
-    (Moves.save, 2),
-    (Moves.load, 3),
-    (Moves.keep, 3),
-    (Moves.clear, 1),
-    (Moves.share, 1),
-    (Moves.fill, 1),
-    (Moves.mistake, 2),
-    (Moves.context_shift, 2),
-    (Moves.prompt_reuse, 1),
-    (Moves.speculate, 2),
-    (Moves.beam, 1),
-    (Moves.swap_slot, 2),
-    (Moves.self_extend, 1),
-    (Moves.parallel_samples, 3),
-    (Moves.fragment, 1),
-    (Moves.overrun, 4),
-)
-"""Every move but a plain decode, with its weight."""

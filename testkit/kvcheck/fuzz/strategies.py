@@ -12,7 +12,7 @@ from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, split_setting
 from kvcheck.cases.ops import Load, Op
 from kvcheck.errors import UsageError
 from kvcheck.fuzz.dice import N_BYTES, Dice
-from kvcheck.fuzz.moves import EDITS, Moves
+from kvcheck.fuzz.workloads import EDITS, Workloads
 from kvcheck.models.catalogue import AnyModel, build_model, hparam_draws, is_trained
 from kvcheck.oracle.contract import DEEP_REWIND, NO_ROOM, judge
 from kvcheck.oracle.history import History
@@ -115,8 +115,8 @@ def _ops(history: History, capabilities: Capabilities, strict: bool, setup: Dice
     swarm = [move for move, weight in EDITS for enabled in [setup.one_in(2)] if enabled for _ in range(weight)]
     ops = []
     for dice in rolls[: len(rolls) - setup.below(len(rolls) // 2 + 1)]:
-        move = dice.pick(swarm) if swarm and history.live() and dice.below(5) >= 2 else Moves.decode
-        for op in move(Moves(history, dice)):
+        move = dice.pick(swarm) if swarm and history.live() and dice.below(5) >= 2 else Workloads.decode
+        for op in move(Workloads(history, dice)):
             if isinstance(op, Load) and op.slot not in history.slots:
                 continue
             verdict = judge(history, op)
