@@ -3,6 +3,7 @@
 import ast
 import inspect
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,8 +37,10 @@ def test_has_its_kind_of_memory(arch):
 
 @every_architecture
 def test_is_written_with_the_extension_api_alone(arch):
-    tree = ast.parse(inspect.getsource(inspect.getmodule(type(find_architecture(arch)))))
-    modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    path = Path(inspect.getfile(type(find_architecture(arch))))
+    files = path.parent.glob("*.py") if path.name == "__init__.py" else [path]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert {module for module in modules if module.startswith("kv")} == {"kvengine.ext"}
 
 

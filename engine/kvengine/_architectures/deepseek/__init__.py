@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvengine._architectures.deepseek.params import DeepSeek2Params
 from kvengine.ext import (
     OUTPUT_GAIN,
     TRANSPOSED,
@@ -27,6 +26,8 @@ from kvengine.ext import (
     Tensor,
     register,
 )
+
+from .params import DeepSeek2Params
 
 
 class _LatentAttention(Block):

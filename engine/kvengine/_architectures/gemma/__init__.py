@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
-from kvengine._architectures.gemma.params import Gemma2Params, Gemma3Params, GemmaParams
 from kvengine.ext import (
     Block,
     Chain,
@@ -20,6 +19,8 @@ from kvengine.ext import (
     Softcap,
     register,
 )
+
+from .params import Gemma2Params, Gemma3Params, GemmaParams
 
 P = TypeVar("P", bound=GemmaParams)
 

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from kvengine._architectures.gemma3n.altup import COPIES, AltUpLayer, AltUpTrunk
-from kvengine._architectures.gemma3n.params import N_SPARSE, Gemma3nParams
 from kvengine.ext import (
     Array,
     Block,
@@ -28,6 +26,9 @@ from kvengine.ext import (
     Weight,
     register,
 )
+
+from .altup import COPIES, AltUpLayer, AltUpTrunk
+from .params import N_SPARSE, Gemma3nParams
 
 
 class _Attention(SelfAttention):

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kvengine._architectures.gemma3n.params import Gemma3nParams
 from kvengine.ext import Apply, Array, Block, Chain, Graph, Linear, Name, Op, RMSNorm, Role, Scale, Tensor, Transform
+
+from .params import Gemma3nParams
 
 COPIES = 4
 

@@ -8,9 +8,10 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from kvengine._architectures.lfm.mixers import LfmAttention, ShortConv
-from kvengine._architectures.lfm.params import Lfm2Params, Lfm3Params, LfmParams
 from kvengine.ext import Block, Chain, Decoder, Format, GatedMLP, Name, Residual, Rope, register
+
+from .mixers import LfmAttention, ShortConv
+from .params import Lfm2Params, Lfm3Params, LfmParams
 
 P = TypeVar("P", bound=LfmParams)
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from kvengine._architectures.lfm.params import LfmParams
 from kvengine.ext import Block, CausalConv, Graph, Linear, Name, RMSNorm, Rope, SelfAttention, Tensor, Window
+
+from .params import LfmParams
 
 
 class ShortConv(Block):

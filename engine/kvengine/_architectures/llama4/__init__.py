@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from kvengine._architectures.llama4.params import Llama4Params
 from kvengine.ext import (
     TRANSPOSED,
     Apply,
@@ -24,6 +23,8 @@ from kvengine.ext import (
     Window,
     register,
 )
+
+from .params import Llama4Params
 
 
 def _sharpen(xp: Any, out: Array, q: Array, positions: Array, *, period: int) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvengine._architectures.qwen3next.delta_net import DeltaNet
-from kvengine._architectures.qwen3next.params import Qwen3NextParams
 from kvengine.ext import (
     Block,
     Chain,
@@ -23,6 +21,9 @@ from kvengine.ext import (
     Tensor,
     register,
 )
+
+from .delta_net import DeltaNet
+from .params import Qwen3NextParams
 
 
 class _GatedAttention(SelfAttention):

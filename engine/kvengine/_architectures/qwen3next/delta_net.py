@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from kvengine._architectures.qwen3next.params import Qwen3NextParams
 from kvengine.ext import (
     LOG_RATE,
     OUTPUT_GAIN,
@@ -22,6 +21,8 @@ from kvengine.ext import (
     Tensor,
     Transform,
 )
+
+from .params import Qwen3NextParams
 
 
 def _delta_step(xp: Any, state: Array, v: Array, q: Array, k: Array, decay: Array, beta: Array) -> tuple[Array, Array]:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvengine._architectures.rwkv.params import Rwkv7Params
-from kvengine._architectures.rwkv.time_mix import PREVIOUS, TimeMix
 from kvengine.ext import (
     Apply,
     Block,
@@ -20,6 +18,9 @@ from kvengine.ext import (
     Tensor,
     register,
 )
+
+from .params import Rwkv7Params
+from .time_mix import PREVIOUS, TimeMix
 
 
 class _Layer(Block):

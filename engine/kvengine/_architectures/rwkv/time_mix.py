@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from kvengine._architectures.rwkv.params import Rwkv7Params
 from kvengine.ext import (
     OUTPUT_GAIN,
     Apply,
@@ -20,6 +19,8 @@ from kvengine.ext import (
     Tensor,
     Weight,
 )
+
+from .params import Rwkv7Params
 
 _GROUP_EPS = 64e-5
 
