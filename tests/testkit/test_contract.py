@@ -1,4 +1,4 @@
-"""The contract's verdicts and the oracle's logits, on cases that are worked out by hand."""
+"""The contract's verdicts and the oracle's logits, on cases small enough to reason about."""
 
 import numpy as np
 import pytest
@@ -113,6 +113,14 @@ def test_the_tolerances_ceilings():
     assert ceiling("f32", trained=True) == 1e-3
     assert ceiling("f32", rounding="f16") == 1e-2
     assert ceiling("f32", peak=1000, f32_angles=True) < 2.6e-4
+
+
+def test_half_precision_sums_are_allowed_more_only_past_32_tokens():
+    def allowed(n):
+        history = History.empty(tiny_model("llama"), ContextOptions()).fed(Feed((0,), (1,) * n))
+        return tolerance(history, history.seqs[0], Arithmetic("f16", half_sums=True))
+
+    assert [allowed(n) for n in (1, 32, 128, 512)] == [1e-2, 1e-2, 2e-2, 4e-2]
 
 
 def test_nan_is_never_within_the_tolerance():

@@ -26,6 +26,8 @@ class Arithmetic:
     """Whether rotation angles are float32, so that their error grows with the position."""
     trained: bool = False
     """Whether to allow for trained weights, as is always done for a model from a file."""
+    half_sums: bool = False
+    """Whether attention adds up its values in half precision, so that the error grows with the root of their number."""
 
 
 def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> float:
@@ -34,6 +36,8 @@ def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> f
     cache = table[history.options.cache_type if attention else "f32"]
     allowed = max(cache * math.sqrt(1 + sequence.n_shifts / 4), table[arithmetic.rounding])
     allowed = max(allowed, ROUNDING[getattr(history.model, "rounding", "f32")])  # of a model with narrow weights
+    if arithmetic.half_sums and attention and sequence.entries:
+        allowed = max(allowed, table["f16"] * math.sqrt(sequence.entries[-1].record.depth / 32))
     if arithmetic.f32_angles and any(spec.rope for spec in attention):
         allowed += sequence.peak * 2.0**-22
     return allowed

@@ -128,3 +128,7 @@ def test_cuda_offloads_layers_or_says_that_it_cannot():
         assert "has no GPU backend" in outcome
     else:
         assert_all_accepted(outcome)
+
+
+def test_flash_attention_is_checked_past_the_first_256_cells(run):
+    assert_all_accepted(run("nemotron_h", decode(280), decode(2), flash_attn=True, n_ctx=512))

@@ -7,8 +7,6 @@ from kvcheck.targets.driver import batch_of
 from kvcheck.targets.protocol import Rule
 from kvengine import Model
 
-_MOST_SUMMED = 128
-
 
 def _one_stream(history: History) -> bool:
     return history.options.kv_unified or len(history.seqs) == 1
@@ -99,20 +97,12 @@ def _jumps_forward(history: History, op: Op, verdict: Verdict) -> bool:
     return any(0 < history.seqs[feed.seqs[0]].next_pos < (feed.start or 0) for feed in op.feeds)
 
 
-def _long_half_sum(history: History, op: Op, verdict: Verdict) -> bool:
-    flash = history.options.flash_attn and bool(history.model.memory_spec.attention)
-    if not isinstance(op, Decode) or not flash or verdict.duty is Duty.MUST_REFUSE:
-        return False
-    return any(len(verdict.after.seqs[seq].entries) > _MOST_SUMMED for seq in seqs_named(op))
-
-
 QUIRKS = (
     Rule("a position belongs to a cell, so moving a shared one moves every sequence that has it", _moves_shared),
     Rule("a copy takes the source's latest recurrent state, whatever its range", _copies_earlier_state),
     Rule("a load that fails may have dropped what its destination held", _fails_over_tokens),
     Rule("nothing checks a batch's positions against the model, or its ids in a unified cache", _unchecked_batch),
     Rule("a model with M-RoPE lets a decode skip positions", _jumps_forward),
-    Rule(f"flash attention sums in half precision, too coarsely for more than {_MOST_SUMMED} tokens", _long_half_sum),
 )
 
 

@@ -23,7 +23,7 @@ from kvengine import Blueprint, Model
 
 _MOST_MODELS = 32
 _MOST_HALF_PRECISION_LAYERS = 16
-"""Rounding grows with depth. In a deeper model, half precision alone can use up its whole tolerance."""
+"""A deeper model can magnify half-precision rounding past its tolerance, as the tiny gemma3n does."""
 
 
 class LlamaCppTarget:
@@ -62,7 +62,7 @@ class LlamaCppTarget:
             menu["n_gpu_layers"] = (None, None, 1)
         # Flash attention accumulates in half precision, and GELU comes from a half-precision table.
         half = (options.flash_attn and bool(spec.attention)) or "gelu" in _op_names(model) or self.backend == "cuda"
-        arithmetic = Arithmetic("f16" if half else "f32", f32_angles=True)
+        arithmetic = Arithmetic("f16" if half else "f32", f32_angles=True, half_sums=options.flash_attn)
         return Capabilities(
             ops=self._interface.ops,
             options={name: values for name, values in menu.items() if self._interface.has_option(name)},
