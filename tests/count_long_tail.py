@@ -1,0 +1,128 @@
+"""Count the long tail: build each causal model of transformers and of llama.cpp tiny, load it, and run it.
+
+A model counts if its library loads what was written and gives finite logits. The status is 1 if under 95% of either
+library's models count, or if a model that is not causal lacks the mark that keeps the fuzzer off it.
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import kvcheck
+from kvcheck.models.long_tail import index
+from kvcheck.oracle.tolerance import relative_errors
+from kvengine import Batch
+
+TOKENS = [3 + 7 * i % 250 for i in range(40)]
+CHANGED = 20
+"""The token that is replaced, to see which logits depend on it."""
+
+load_target = functools.cache(kvcheck.load_target)
+
+
+def transformers_logits(path, prompts):
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+    if report["missing_keys"]:
+        raise ValueError(f"the folder lacks {min(report['missing_keys'])}")
+    return [loaded(torch.tensor([tokens]), use_cache=False).logits[0].detach().numpy() for tokens in prompts]
+
+
+def llama_cpp_logits(model, tokens):
+    session, n = load_target("llama.cpp").open(model, kvcheck.ContextOptions(n_seq_max=1)), len(tokens)
+    try:
+        return session.decode(Batch(tokens=tokens, seqs=[(0,)] * n, positions=list(range(n)), logits=[True] * n))
+    finally:
+        session.close()
+
+
+def measure(name, model_format):
+    """Its memory, why it is unfit, its bytes, and how far one changed token moves the logits before and after it."""
+    model, prompts = index.build(name, model_format, 0, {}), (TOKENS, [*TOKENS[:CHANGED], 1, *TOKENS[CHANGED + 1 :]])
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(path := Path(folder, "model.gguf" if model_format == "gguf" else "model"))
+        size = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+        if model_format == "hf":
+            usual, changed = transformers_logits(path, prompts)
+        else:
+            usual, changed = (llama_cpp_logits(model, tokens) for tokens in prompts)
+    if usual.shape != (len(TOKENS), model.n_vocab) or not np.isfinite(usual).all():
+        raise ValueError("the logits are not finite, or have the wrong shape")
+    moved = relative_errors(changed.astype(float), usual.astype(float))
+    return model.memory_spec.kind, model.unfit, size, moved[:CHANGED].max(), moved[CHANGED + 2 :].max()
+
+
+def measure_apart(name, model_format):
+    """In a process of its own, since llama.cpp may abort."""
+    load_target("llama.cpp")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(measure, name, model_format).result()
+
+
+def count(model_format):
+    """The memory kind of each name, and whether all is well."""
+    kinds, sizes, signals, unmarked = {}, [], [], []
+    for name in index.installed(model_format):
+        try:
+            kind, unfit, size, before, after = (measure if model_format == "hf" else measure_apart)(name, model_format)
+        except Exception as error:
+            kinds[name] = None
+            print(f"  {name}: not built: {str(error)[:200]}", flush=True)
+            continue
+        kinds[name] = kind
+        sizes.append(size)
+        signals.append(after)
+        if before > 1e-3 and not unfit:
+            unmarked.append(name)
+        notes = {
+            f"{size / 1e6:.1f} MB": size >= 2e6,
+            f"a wrong token shows by only {after:.0e}": after < 1e-2,
+            f"the fuzzer skips it, as {unfit}": unfit,
+        }
+        if any(notes.values()):
+            print(f"  {name}: {'; '.join(note for note, holds in notes.items() if holds)}", flush=True)
+    print(
+        f"{index.LIBRARIES[model_format]}: {len(sizes)} of {len(kinds)} built ({len(sizes) / len(kinds):.1%}), "
+        f"{sum(size < 2e6 for size in sizes)} under 2 MB; a wrong token moves later logits by {np.median(signals):.2f} "
+        f"at the median, and by 0.01 or more in {sum(signal >= 1e-2 for signal in signals)}"
+    )
+    if unmarked:
+        print(f"not causal, and not marked so: {', '.join(unmarked)}")
+    return kinds, len(sizes) >= 0.95 * len(kinds) and not unmarked
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="ci/count-long-tail", description=__doc__)
+    parser.add_argument("--only", choices=index.LIBRARIES.values(), help="count one library")
+    parser.add_argument("--write", action="store_true", help="update the memory kinds that `kvcheck list` reads")
+    arguments = parser.parse_args()
+    record, well = {each: dict(index.recorded(each)) for each in index.LIBRARIES}, True
+    chosen = [each for each, library in index.LIBRARIES.items() if arguments.only in (None, library)]
+    for each in chosen:
+        if not index.installed(each):
+            print(f"{index.LIBRARIES[each]} is not counted, as it is missing: {index.HOW_TO_GET[each]}")
+            continue
+        found, enough = count(each)
+        stale = [name for name, kind in found.items() if record[each].get(name, "") != kind]
+        if stale and not arguments.write:
+            print(f"the recorded memory kinds differ for {', '.join(stale)}; --write updates them")
+        record[each] |= found
+        well &= enough
+    if arguments.write:
+        index.KINDS_FILE.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n", encoding="utf-8")
+    return 0 if well and any(map(index.installed, chosen)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
