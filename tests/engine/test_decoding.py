@@ -72,6 +72,7 @@ def test_an_empty_sequence_starts_anywhere():
         (Batch.of({1: [1], 0: [1]}, start={0: 9}), InvalidArgument, "continues at position 3, not at 9"),
         (Batch.of({0: [1], 1: [1]}, start={1: -1}), InvalidArgument, "position -1"),
         (Batch.of({(0, 1): [1]}), InvalidArgument, "histories differ"),
+        (Batch([1, 2, 3], [(1, 2), 2, (1, 2)]), InvalidArgument, "histories differ"),
         (Batch([1, 2], [0]), InvalidArgument, "2 tokens but 1 entries in seqs"),
         (Batch([], []), InvalidArgument, "empty"),
         ({0: [1]}, InvalidArgument, "takes a Batch"),

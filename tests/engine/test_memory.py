@@ -71,6 +71,15 @@ def test_a_copy_replaces_its_destination(arch, unified, backend):
     assert close(probe(context, 1), probe(context, 0))
 
 
+@pytest.mark.parametrize("arch", ["mamba2", "granitehybrid"])
+def test_a_copy_may_end_early_only_by_n_rollback(arch):
+    context = holding(arch, 10, n_rollback=2)
+    with pytest.raises(HistoryLost, match="sequence 1 at position 6"):
+        context.memory.seq_cp(0, 1, None, 7)
+    context.memory.seq_cp(0, 1, None, 8)
+    assert close(probe(context, 1), probe(holding(arch, 8)))
+
+
 def test_a_copy_in_a_unified_cache_takes_no_cells(backend):
     context = holding("llama", 12, n_ctx=16, backend=backend)
     context.memory.seq_cp(0, 1)

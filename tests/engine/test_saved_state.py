@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcheck import tiny_model
-from kvengine import BadState, Batch, Context, MemoryFull, Refused
+from kvengine import BadState, Batch, Context, HistoryLost, MemoryFull, Refused
 
 ARCHS = ["llama", "gemma3", "mamba2", "granitehybrid"]
 
@@ -139,9 +139,10 @@ def test_a_context_with_fewer_sequences_empties_the_others_and_frees_their_cells
     assert np.allclose(probe(large, 2), probe(Context(large.model), 0), atol=3e-5)
 
 
-def test_a_state_without_its_last_snapshot_is_refused():
-    context = eventful("mamba2")
+@pytest.mark.parametrize(("arch", "rows"), [("mamba2", "state/rows.0"), ("gemma3", "swa/rows.0")])
+def test_a_state_that_lacks_what_its_next_token_needs_is_refused(arch, rows):
+    context = eventful(arch)
     arrays = safetensors.numpy.load((state := context.save_state(0))[92:])
-    arrays["state/rows.0"] = np.full_like(arrays["state/rows.0"], -1)
-    with pytest.raises(Refused, match="no longer kept"):
+    arrays[rows] = np.full_like(arrays[rows], -1)
+    with pytest.raises(HistoryLost):
         context.load_state(resealed(state, arrays), 3)
