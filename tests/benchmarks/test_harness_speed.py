@@ -119,8 +119,11 @@ def test_start_up(benchmark, tmp_path):
     (tmp_path / "test_nothing.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
 
     def measure():
-        plugin = [wall_time("pytest", *flags, repeats=10, cwd=tmp_path) for flags in ((), ("-p", "no:kvcheck"))]
-        return wall_time("kvcheck", "--help", repeats=10), plugin[0] - plugin[1]
+        def pytest_time(*flags):
+            return wall_time("pytest", *flags, cwd=tmp_path)
+
+        added = [pytest_time() - pytest_time("-p", "no:kvcheck") for _ in range(15)]  # by turns: the machine drifts
+        return wall_time("kvcheck", "--help", repeats=10), statistics.median(added)
 
     help_seconds, plugin_seconds = benchmark.pedantic(measure, rounds=1)
     report(benchmark, help_seconds=help_seconds, plugin_seconds=plugin_seconds)
