@@ -127,6 +127,12 @@ def test_bad_use_exits_2_and_names_the_cause(kvcheck, line, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_lib_holds_for_one_command_only(kvcheck):
+    before = dict(os.environ)
+    assert kvcheck("list --lib nowhere").exit_code == 2
+    assert dict(os.environ) == before
+
+
 def test_make_says_where_llama_cpp_would_compute_otherwise(kvcheck):
     assert "=8192" in kvcheck("make llama4 -o x.gguf").output
     assert "llama.cpp" not in kvcheck("make llama -o x.gguf").output
