@@ -218,6 +218,11 @@ def test_ctrl_c_keeps_the_results_and_leaves_no_worker(tmp_path):
     pytest.fail("the worker is still running")
 
 
+def test_a_worker_starts_without_hypothesis():
+    code = "import sys, kvcheck.fuzz.serve; print('hypothesis' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
 def test_help_and_the_plugin_import_nothing_heavy():
     code = "import sys, kvcheck.cli, kvcheck.plugin; print({'numpy', 'hypothesis', 'kvengine'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvcheck.cases.case import ContextOptions, split_settings
-from kvcheck.fuzz.strategies import option_draws
+from kvcheck.fuzz.maker import option_draws
 from kvcheck.models.catalogue import build_model
 from kvcheck.oracle.history import History
 from kvcheck.oracle.sensitivity import sensitivity

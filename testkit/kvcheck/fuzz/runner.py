@@ -9,8 +9,8 @@ from typing import Self
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Kind, Outcome
 from kvcheck.errors import UsageError
+from kvcheck.fuzz.maker import CaseMaker
 from kvcheck.fuzz.run import run_case
-from kvcheck.fuzz.strategies import CaseMaker
 from kvcheck.fuzz.wire import Request, case_request, draw_request
 from kvcheck.fuzz.worker import Worker
 from kvcheck.targets.choice import TargetChoice

@@ -12,12 +12,13 @@ from kvcheck.fuzz.bluntness import hidden_faults
 from kvcheck.fuzz.coverage import possible_states
 from kvcheck.fuzz.findings import Finding
 from kvcheck.fuzz.known import Known
+from kvcheck.fuzz.maker import CaseMaker
 from kvcheck.fuzz.options import SearchOptions
 from kvcheck.fuzz.patterns import SILENT, Pattern, labels
 from kvcheck.fuzz.results import Result
 from kvcheck.fuzz.runner import Runner
 from kvcheck.fuzz.shrink import shrink
-from kvcheck.fuzz.strategies import CaseMaker, entropies
+from kvcheck.fuzz.strategies import entropies
 from kvcheck.models.catalogue import build_model, settings_for
 from kvengine import Model
 

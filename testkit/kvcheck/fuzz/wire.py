@@ -6,7 +6,7 @@ from typing import Any, NewType
 from kvcheck.cases.case import Case
 from kvcheck.cases.files import case_from_json, case_to_json, op_from_json, op_to_json
 from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
-from kvcheck.fuzz.strategies import CaseMaker
+from kvcheck.fuzz.maker import CaseMaker
 from kvcheck.targets.protocol import Target
 
 Request = NewType("Request", dict[str, Any])
