@@ -1,10 +1,12 @@
-"""Ways to damage a model's files."""
+"""Ways to damage a model's files, and to see what comes of it."""
 
 import contextlib
 import struct
 import tracemalloc
 
 import gguf
+
+from kvengine import ModelError
 
 ODD_NUMBERS = [0, 1, 3, 9, 1000, 2**24, 2**31, 2**32 - 1]
 ODD_VALUES = [None, True, -1, 0, 1, 3, 1000, 2**24, 10**30, 0.5, 1e300, float("nan")]
@@ -19,6 +21,15 @@ def little_memory():
         assert tracemalloc.get_traced_memory()[1] < 32 << 20
     finally:
         tracemalloc.stop()
+
+
+def is_refused(use, *arguments):
+    """Any other exception fails the test."""
+    try:
+        use(*arguments)
+    except ModelError:
+        return True
+    return False
 
 
 def mutated(data, dice, end):

@@ -1,4 +1,3 @@
-import dataclasses
 import itertools
 import tracemalloc
 
@@ -6,8 +5,8 @@ import numpy as np
 import pytest
 
 from kvcheck import tiny_model
-from kvengine import BackendError, Batch, Blueprint, Context, Model
-from kvengine.ext import ALIGNMENT, Storage, allocate, bytes_needed, get_backend, simulated_backend, standard_parts
+from kvengine import BackendError, Batch, Blueprint, Context
+from kvengine.ext import ALIGNMENT, Storage, allocate, bytes_needed, get_backend, simulated_backend
 
 
 def declared(device):
@@ -100,24 +99,6 @@ def test_poison_fills_fresh_and_freed_cells():
     context.memory.seq_rm(0, 1)
     context.decode(Batch.of({0: [1]}))
     assert np.isnan(context.tensor("blk.0.store")).all(axis=(1, 2)).tolist() == [False] * 2 + [True] * 6
-
-
-def test_poison_fills_freed_states():
-    usual, parts = tiny_model("mamba2"), []
-
-    def compose(setup):
-        parts.extend(standard_parts(setup))
-        return parts
-
-    class Watched(type(usual.architecture)):
-        def create_memory(self, hp):
-            return dataclasses.replace(super().create_memory(hp), compose=compose)
-
-    context = Context(Model(Watched(), usual.hparams, lambda w: usual.weights[w.name]), n_seq_max=2, poison=True)
-    context.decode(Batch.of({0: [1], 1: [2]}))
-    conv = parts[0].tensors()[0]
-    context.memory.seq_rm(1)
-    assert np.isnan(conv.array).all(axis=(1, 2)).tolist() == [False, True, False]  # the last is the zero state
 
 
 def test_a_state_has_a_slot_for_each_promised_rewind_and_one_of_zeros():

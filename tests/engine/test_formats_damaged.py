@@ -10,7 +10,7 @@ import pytest
 
 from kvengine import Model, ModelError
 from kvengine.ext import architectures
-from tests.damage import ODD_VALUES, little_memory, mutated, odd_gguf_keys
+from tests.damage import ODD_VALUES, is_refused, little_memory, mutated, odd_gguf_keys
 
 NAMES = [a.name for a in architectures() if type(a).__module__.startswith("kvengine.")]
 
@@ -21,15 +21,6 @@ def _imported(tiny_model_path):
         Model.load(tiny_model_path("llama", format=format))
 
 
-def is_refused(path):
-    """Any other exception fails the test."""
-    try:
-        Model.load(path)
-    except ModelError:
-        return True
-    return False
-
-
 @pytest.mark.parametrize("name", ["model.gguf", "model.safetensors", "config.json"])
 def test_a_truncated_file_is_refused(name, tiny_model_path, tmp_path):
     shutil.copytree(tiny_model_path("llama", format="hf"), tmp_path, dirs_exist_ok=True)
@@ -37,7 +28,7 @@ def test_a_truncated_file_is_refused(name, tiny_model_path, tmp_path):
     data, dice = (tmp_path / name).read_bytes(), random.Random(0)
     for length in [*range(30), *(int((len(data) - 2) ** dice.random()) for _ in range(40)), len(data) - 2]:
         (tmp_path / name).write_bytes(data[:length])
-        assert is_refused(tmp_path / name if name.endswith(".gguf") else tmp_path), length
+        assert is_refused(Model.load, tmp_path / name if name.endswith(".gguf") else tmp_path), length
 
 
 def test_a_mutated_gguf_header_loads_or_is_refused(tiny_model_path, tmp_path):
@@ -46,14 +37,14 @@ def test_a_mutated_gguf_header_loads_or_is_refused(tiny_model_path, tmp_path):
     with little_memory():
         for _ in range(200):
             (tmp_path / "a.gguf").write_bytes(mutated(data, dice, end))
-            refusals.append(is_refused(tmp_path / "a.gguf"))
+            refusals.append(is_refused(Model.load, tmp_path / "a.gguf"))
     assert sum(refusals) > 150
 
 
 @pytest.mark.parametrize("arch", NAMES)
 def test_any_number_in_a_gguf_key_loads_or_is_refused(arch, tiny_model_path, tmp_path):
     path = shutil.copy(tiny_model_path(arch, n_vocab=32), tmp_path / "a.gguf")
-    assert sum(is_refused(path) for _ in odd_gguf_keys(path, arch, random.Random(0))) > 0
+    assert sum(is_refused(Model.load, path) for _ in odd_gguf_keys(path, arch, random.Random(0))) > 0
 
 
 @pytest.mark.parametrize("where", ["tensor count", "key count", "list length"])
@@ -72,7 +63,7 @@ def test_a_mutated_safetensors_header_loads_or_is_refused(tiny_model_path, tmp_p
     with little_memory():
         for _ in range(150):
             (tmp_path / "model.safetensors").write_bytes(mutated(data, dice, 8 + struct.unpack_from("<Q", data)[0]))
-            refusals.append(is_refused(tmp_path))
+            refusals.append(is_refused(Model.load, tmp_path))
     assert sum(refusals) > 120
 
 
@@ -82,7 +73,7 @@ def test_any_value_in_a_config_loads_or_is_refused(arch, tiny_model_path, tmp_pa
     config, dice, refusals = json.loads((tmp_path / "config.json").read_text()), random.Random(arch), []
     for key in config:
         (tmp_path / "config.json").write_text(json.dumps(config | {key: dice.choice(ODD_VALUES)}))
-        refusals.append(is_refused(tmp_path))
+        refusals.append(is_refused(Model.load, tmp_path))
     assert any(refusals)
 
 

@@ -159,7 +159,7 @@ def test_an_edit_that_needs_evicted_tokens_is_refused_unless_the_cache_is_full_s
 @pytest.mark.parametrize(("arch", "hparams"), [("gemma3", {}), ("llama4", {"chunk": 4})])
 def test_a_window_cache_keeps_what_n_rollback_promises(arch, hparams):
     model = tiny_model(arch, **hparams)
-    for n in range(8, 24):
+    for n in range(8, 30):
         context = holding(arch, n, model=model, n_seq_max=1, n_ubatch=1, n_rollback=3)
         context.memory.seq_rm(0, n - 3)
         assert close(probe(context), probe(holding(arch, n - 3, model=model)))

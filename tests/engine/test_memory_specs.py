@@ -8,19 +8,23 @@ import pytest
 from kvcheck import ContextOptions, Feed, History, tiny_model
 from kvcheck.oracle.reference import reference_logits
 from kvengine import Batch, Context, Model, ModelError
-from kvengine.ext import Window, find_architecture
+from kvengine.ext import Window, find_architecture, standard_parts
 
 
-def redeclared(arch, change):
-    """The tiny model, with `change` applied to each layer's attention spec."""
+def with_spec(arch, change):
+    """The tiny model, with `change` applied to its memory spec."""
 
     class Changed(type(find_architecture(arch))):
         def create_memory(self, hp):
-            spec = super().create_memory(hp)
-            return dataclasses.replace(spec, attention=tuple(map(change, spec.attention)))
+            return change(super().create_memory(hp))
 
     usual = tiny_model(arch)
     return Model(Changed(), usual.hparams, lambda weight: usual.weights[weight.name])
+
+
+def redeclared(arch, change):
+    """The same for each layer's attention spec."""
+    return with_spec(arch, lambda spec: dataclasses.replace(spec, attention=tuple(map(change, spec.attention))))
 
 
 def assert_agrees_with_the_oracle(model, context):
@@ -50,3 +54,18 @@ def test_layers_that_remember_nothing_still_have_positions():
     context = Context(tiny_model("nemotron_h").only([2]))
     context.decode(Batch.of({0: [1, 2, 3]}))
     assert (context.memory.seq_pos_min(0), context.memory.seq_pos_max(0)) == (0, 2)
+
+
+def test_poison_fills_freed_states():
+    parts = []
+
+    def compose(setup):
+        parts.extend(standard_parts(setup))
+        return parts
+
+    model = with_spec("mamba2", lambda spec: dataclasses.replace(spec, compose=compose))
+    context = Context(model, n_seq_max=2, poison=True)
+    context.decode(Batch.of({0: [1], 1: [2]}))
+    conv = parts[0].tensors()[0]
+    context.memory.seq_rm(1)
+    assert np.isnan(conv.array).all(axis=(1, 2)).tolist() == [False, True, False]  # the last is the zero state

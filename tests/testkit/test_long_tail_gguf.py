@@ -12,7 +12,7 @@ from kvcheck.models.long_tail import gguf_library, gguf_model, hf_library, index
 from kvcheck.models.long_tail.gguf_header import read_gguf_header
 from kvengine import ModelError
 from kvengine.ext import Window, architectures
-from tests.damage import little_memory, mutated, odd_gguf_keys
+from tests.damage import is_refused, little_memory, mutated, odd_gguf_keys
 
 needs_llama_cpp = pytest.mark.needs("llama.cpp")
 
@@ -76,15 +76,6 @@ def test_a_header_that_is_cut_short_is_an_error(big_header, length):
     big_header.write_bytes(big_header.read_bytes()[:length])
     with pytest.raises(ModelError, match="truncated or damaged"):
         catalogue.arch_like(big_header)
-
-
-def is_refused(use, *arguments):
-    """Any other exception fails the test."""
-    try:
-        use(*arguments)
-    except ModelError:
-        return True
-    return False
 
 
 def shrink(source):

@@ -4,10 +4,10 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from kvengine._errors import ModelError, unknown
+from kvengine._errors import ModelError
 from kvengine._formats.atomic import staged
 from kvengine._formats.contents import Contents
-from kvengine._formats.gguf_writer import DTYPES
+from kvengine._formats.gguf_writer import require_dtype
 from kvengine._spec.tokenizer import Tokenizer
 
 
@@ -29,8 +29,7 @@ def read(path: Path) -> Contents:
 
 
 def write(path: Path, contents: Contents, dtype: str, tokenizer: Tokenizer | None) -> None:
-    if dtype not in DTYPES:
-        raise ModelError(unknown("dtype", dtype, DTYPES))
+    require_dtype(dtype)
     gguf = path.suffix.lower() == ".gguf"
     if path.exists() and path.is_dir() == gguf:
         raise ModelError(f"{path} is a {'folder' if gguf else 'file; name a GGUF file *.gguf, or give a folder'}")

@@ -7,7 +7,12 @@ from typing import Any
 
 from kvengine._errors import ModelError, unknown
 
-DTYPES = ("f32", "f16", "bf16", "q8_0")
+_DTYPES = ("f32", "f16", "bf16", "q8_0")
+
+
+def require_dtype(dtype: str) -> None:
+    if dtype not in _DTYPES:
+        raise ModelError(unknown("dtype", dtype, _DTYPES))
 
 
 @contextmanager
@@ -15,8 +20,7 @@ def gguf_writer(path: Path, arch: str, dtype: str) -> Iterator[Any]:
     """A `gguf.GGUFWriter` to add keys and tensors to. The file is written when the block ends."""
     import gguf  # slower to import than a tiny model is to build
 
-    if dtype not in DTYPES:
-        raise ModelError(unknown("dtype", dtype, DTYPES))
+    require_dtype(dtype)
     writer = gguf.GGUFWriter(path, arch)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
     try:
