@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import kvcheck
-from kvcheck.models.long_tail import index
+from kvcheck.models import long_tail
 from kvcheck.oracle.tolerance import relative_errors
 from kvengine import Batch
 
@@ -49,7 +49,10 @@ def llama_cpp_logits(model, tokens):
 
 def measure(name, model_format):
     """Its memory, why it is unfit, its bytes, and how far one changed token moves the logits before and after it."""
-    model, prompts = index.build(name, model_format, 0, {}), (TOKENS, [*TOKENS[:CHANGED], 1, *TOKENS[CHANGED + 1 :]])
+    model, prompts = (
+        long_tail.build(name, model_format, 0, {}),
+        (TOKENS, [*TOKENS[:CHANGED], 1, *TOKENS[CHANGED + 1 :]]),
+    )
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder, "model.gguf" if model_format == "gguf" else "model"))
         size = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
@@ -73,7 +76,7 @@ def measure_apart(name, model_format):
 def count(model_format):
     """The memory kind of each name, and whether all is well."""
     kinds, sizes, signals, unmarked = {}, [], [], []
-    for name in index.installed(model_format):
+    for name in long_tail.installed(model_format):
         try:
             kind, unfit, size, before, after = (measure if model_format == "hf" else measure_apart)(name, model_format)
         except Exception as error:
@@ -93,7 +96,7 @@ def count(model_format):
         if any(notes.values()):
             print(f"  {name}: {'; '.join(note for note, holds in notes.items() if holds)}", flush=True)
     print(
-        f"{index.LIBRARIES[model_format]}: {len(sizes)} of {len(kinds)} built ({len(sizes) / len(kinds):.1%}), "
+        f"{long_tail.LIBRARIES[model_format]}: {len(sizes)} of {len(kinds)} built ({len(sizes) / len(kinds):.1%}), "
         f"{sum(size < 2e6 for size in sizes)} under 2 MB; a wrong token moves later logits by {np.median(signals):.2f} "
         f"at the median, and by 0.01 or more in {sum(signal >= 1e-2 for signal in signals)}"
     )
@@ -104,14 +107,14 @@ def count(model_format):
 
 def main():
     parser = argparse.ArgumentParser(prog="ci/count-long-tail", description=__doc__)
-    parser.add_argument("--only", choices=index.LIBRARIES.values(), help="count one library")
+    parser.add_argument("--only", choices=long_tail.LIBRARIES.values(), help="count one library")
     parser.add_argument("--write", action="store_true", help="update the memory kinds that `kvcheck list` reads")
     arguments = parser.parse_args()
-    record, well = {each: dict(index.recorded(each)) for each in index.LIBRARIES}, True
-    chosen = [each for each, library in index.LIBRARIES.items() if arguments.only in (None, library)]
+    record, well = {each: dict(long_tail.recorded(each)) for each in long_tail.LIBRARIES}, True
+    chosen = [each for each, library in long_tail.LIBRARIES.items() if arguments.only in (None, library)]
     for each in chosen:
-        if not index.installed(each):
-            print(f"{index.LIBRARIES[each]} is not counted, as it is missing: {index.HOW_TO_GET[each]}")
+        if not long_tail.installed(each):
+            print(f"{long_tail.LIBRARIES[each]} is not counted, as it is missing: {long_tail.HOW_TO_GET[each]}")
             continue
         found, enough = count(each)
         stale = [name for name, kind in found.items() if record[each].get(name, "") != kind]
@@ -120,8 +123,8 @@ def main():
         record[each] |= found
         well &= enough
     if arguments.write:
-        index.KINDS_FILE.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n", encoding="utf-8")
-    return 0 if well and any(map(index.installed, chosen)) else 1
+        long_tail.KINDS_FILE.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n", encoding="utf-8")
+    return 0 if well and any(map(long_tail.installed, chosen)) else 1
 
 
 if __name__ == "__main__":

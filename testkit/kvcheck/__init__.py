@@ -7,20 +7,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvcheck import strategies as strategies
     from kvcheck.api import CheckFailed as CheckFailed
     from kvcheck.api import check as check
     from kvcheck.api import find_faults as find_faults
     from kvcheck.api import load_target as load_target
     from kvcheck.api import replay as replay
+    from kvcheck.api import run_case as run_case
     from kvcheck.cases.case import Case as Case
     from kvcheck.cases.case import ContextOptions as ContextOptions
+    from kvcheck.cases.decode import Decode as Decode
+    from kvcheck.cases.decode import Feed as Feed
     from kvcheck.cases.files import format_case as format_case
     from kvcheck.cases.files import load_case as load_case
     from kvcheck.cases.files import parse_case as parse_case
     from kvcheck.cases.files import save_case as save_case
     from kvcheck.cases.ops import Clear as Clear
-    from kvcheck.cases.ops import Decode as Decode
-    from kvcheck.cases.ops import Feed as Feed
     from kvcheck.cases.ops import Load as Load
     from kvcheck.cases.ops import Op as Op
     from kvcheck.cases.ops import Save as Save
@@ -33,20 +35,25 @@ if TYPE_CHECKING:
     from kvcheck.cases.outcome import Kind as Kind
     from kvcheck.cases.outcome import Outcome as Outcome
     from kvcheck.cases.outcome import Status as Status
+    from kvcheck.cases.outcome import Step as Step
+    from kvcheck.checking.checker import Checker as Checker
+    from kvcheck.checking.checker import StepFailed as StepFailed
     from kvcheck.errors import CaseError as CaseError
     from kvcheck.errors import Unsupported as Unsupported
     from kvcheck.errors import UsageError as UsageError
-    from kvcheck.fuzz.findings import Finding as Finding
-    from kvcheck.fuzz.results import Result as Result
-    from kvcheck.fuzz.run import run_case as run_case
-    from kvcheck.fuzz.strategies import case_strategy as case_strategy
+    from kvcheck.explain.sensitivity import sensitivity as sensitivity
+    from kvcheck.findings.finding import Finding as Finding
+    from kvcheck.generate.machine import MemoryMachine as MemoryMachine
     from kvcheck.models.catalogue import AnyModel as AnyModel
     from kvcheck.models.tiny import tiny_model as tiny_model
     from kvcheck.oracle.contract import Duty as Duty
+    from kvcheck.oracle.contract import Reason as Reason
     from kvcheck.oracle.contract import Verdict as Verdict
     from kvcheck.oracle.history import History as History
-    from kvcheck.oracle.sensitivity import sensitivity as sensitivity
     from kvcheck.oracle.tolerance import Arithmetic as Arithmetic
+    from kvcheck.search.results import Result as Result
+    from kvcheck.strategies import case_strategy as case_strategy
+    from kvcheck.targets.dense import dense_capabilities as dense_capabilities
     from kvcheck.targets.engine import EngineTarget as EngineTarget
     from kvcheck.targets.protocol import CannotShift as CannotShift
     from kvcheck.targets.protocol import Capabilities as Capabilities
@@ -56,22 +63,25 @@ if TYPE_CHECKING:
     from kvengine import Refused as Refused
 
 _EXPORTS = {
-    "kvcheck.api": "CheckFailed check find_faults load_target replay",
+    "kvcheck.api": "CheckFailed check find_faults load_target replay run_case",
     "kvcheck.cases.case": "Case ContextOptions",
+    "kvcheck.cases.decode": "Decode Feed",
     "kvcheck.cases.files": "format_case load_case parse_case save_case",
-    "kvcheck.cases.ops": "Clear Decode Feed Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
+    "kvcheck.cases.ops": "Clear Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
+    "kvcheck.cases.outcome": "Failure Kind Outcome Status Step",
+    "kvcheck.checking.checker": "Checker StepFailed",
     "kvcheck.errors": "CaseError Unsupported UsageError",
-    "kvcheck.fuzz.findings": "Finding",
-    "kvcheck.cases.outcome": "Failure Kind Outcome Status",
-    "kvcheck.fuzz.run": "run_case",
-    "kvcheck.fuzz.results": "Result",
-    "kvcheck.fuzz.strategies": "case_strategy",
+    "kvcheck.explain.sensitivity": "sensitivity",
+    "kvcheck.findings.finding": "Finding",
+    "kvcheck.generate.machine": "MemoryMachine",
     "kvcheck.models.catalogue": "AnyModel",
     "kvcheck.models.tiny": "tiny_model",
-    "kvcheck.oracle.contract": "Duty Verdict",
+    "kvcheck.oracle.contract": "Duty Reason Verdict",
     "kvcheck.oracle.history": "History",
-    "kvcheck.oracle.sensitivity": "sensitivity",
     "kvcheck.oracle.tolerance": "Arithmetic",
+    "kvcheck.search.results": "Result",
+    "kvcheck.strategies": "case_strategy",
+    "kvcheck.targets.dense": "dense_capabilities",
     "kvcheck.targets.engine": "EngineTarget",
     "kvcheck.targets.protocol": "CannotShift Capabilities Rule Session Target",
     "kvengine": "Refused",
@@ -82,6 +92,8 @@ if not TYPE_CHECKING:  # type checkers use the imports above, and so can catch a
     __all__ = list(_MODULES)
 
     def __getattr__(name: str) -> Any:
+        if name == "strategies":
+            return importlib.import_module("kvcheck.strategies")
         if name not in _MODULES:
             raise AttributeError(f"module 'kvcheck' has no attribute {name!r}")
         return getattr(importlib.import_module(_MODULES[name]), name)

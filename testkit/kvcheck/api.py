@@ -6,16 +6,19 @@ from typing import Any
 from kvcheck.cases.case import Case
 from kvcheck.cases.files import format_case, load_case
 from kvcheck.cases.outcome import Outcome
+from kvcheck.checking.memory import Watcher
 from kvcheck.errors import UsageError
-from kvcheck.fuzz.known import load_known
-from kvcheck.fuzz.options import SearchOptions
-from kvcheck.fuzz.results import Result
-from kvcheck.fuzz.runner import TIMEOUT, Runner
-from kvcheck.fuzz.search import Search, take_turns
-from kvcheck.fuzz.strategies import USUAL_LENGTH
+from kvcheck.findings.known import load_known
+from kvcheck.generate.recipe import USUAL_LENGTH, Recipe
+from kvcheck.levels import level_of
 from kvcheck.report.text import describe_failure
-from kvcheck.targets.choice import TargetChoice
+from kvcheck.search.loop import Search, take_turns
+from kvcheck.search.options import SearchOptions
+from kvcheck.search.results import Conclusion, Result
+from kvcheck.targets.choice import TargetChoice, as_target
 from kvcheck.targets.protocol import Target
+from kvcheck.targets.setup import suited
+from kvcheck.workers.pool import TIMEOUT, Pool
 
 PathLike = str | os.PathLike[str]
 
@@ -27,8 +30,7 @@ class CheckFailed(AssertionError):
         self.result = result
         self.case = result.findings[0].case
         reports = [
-            f"{describe_failure(f.case, f.outcome)}\n\nSave this for `kvcheck replay`:\n{format_case(f.case)}"
-            for f in result.findings
+            f"{describe_failure(f)}\n\nSave this for `kvcheck replay`:\n{format_case(f.case)}" for f in result.findings
         ]
         super().__init__("\n".join(reports))
 
@@ -53,20 +55,11 @@ def find_faults(
     **fixed: Any,
 ) -> Result:
     """Fuzz one architecture. Further keywords fix hyperparameters and context options that would be drawn."""
-    options = SearchOptions(
-        seed=seed,
-        examples=examples,
-        seconds=time,
-        max_findings=max_findings,
-        length=length,
-        shard=shard,
-        strict=strict,
-        self_replay=self_replay,
-        fixed=fixed,
-    )
+    recipe = Recipe(arch, fixed, length, strict, self_replay)
+    options = SearchOptions(seed=seed, examples=examples, seconds=time, max_findings=max_findings, shard=shard)
     entries = [] if known is None else load_known(known)
-    with Runner(_chosen(target, backend, lib), jobs=jobs, timeout=timeout) as runner:
-        *_, result = take_turns([Search(runner, arch, options, entries)], time)
+    with Pool(_chosen(target, backend, lib), jobs=jobs, timeout=timeout) as pool:
+        *_, result = take_turns([Search(pool, recipe, options, entries)], time)
     return result
 
 
@@ -76,7 +69,7 @@ def check(target: Target | str, arch: str, **options: Any) -> Result:
     result = find_faults(target, arch, **{"max_findings": 1, **options})
     if result.findings:
         raise CheckFailed(result)
-    if result.verdict == "skipped":
+    if result.verdict is Conclusion.SKIPPED:
         raise UsageError(f"nothing was checked on {result.arch}: {next(iter(result.unsupported), 'no decode ran')}")
     return result
 
@@ -90,9 +83,15 @@ def replay(
     timeout: float = TIMEOUT,
 ) -> Outcome:
     """Run a case or a case file, then probe every live sequence."""
-    loaded = case if isinstance(case, Case) else load_case(case)
-    with Runner(_chosen(target, backend, lib), timeout=timeout) as runner:
-        return runner.run(loaded, explain=True)
+    loaded = case if isinstance(case, Case) else load_case(case, lib=lib)
+    with Pool(_chosen(target, backend, lib), timeout=timeout) as pool:
+        return pool.run(loaded, explain=True)
+
+
+def run_case(target: Target | str, case: Case, *, explain: bool = False, watch: Watcher = lambda step: None) -> Outcome:
+    """The same in this process. `watch` is told of each step before it is sent, as failed, and again once judged."""
+    made = as_target(target)
+    return level_of(made).run(made, suited(case, made), explain, watch)
 
 
 def load_target(name: str, *, backend: str = "cpu", lib: PathLike | None = None) -> Target:
@@ -105,4 +104,4 @@ def _chosen(target: Target | str, backend: str, lib: PathLike | None) -> Target 
         return TargetChoice(target, backend, None if lib is None else os.fspath(lib))
     if backend != "cpu" or lib is not None:
         raise UsageError("backend and lib apply to a target that is given by name")
-    return target() if isinstance(target, type) else target
+    return target

@@ -1,6 +1,5 @@
 """What checking costs on top of the engine, and how it scales."""
 
-import itertools
 import os
 import statistics
 import subprocess
@@ -14,7 +13,8 @@ from subprocess import DEVNULL
 import pytest
 
 import kvcheck
-from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
+from kvcheck.generate.recipe import USUAL_LENGTH
+from tests.drawing import drawn_case
 
 ARCHS = ["llama", "gemma3", "mamba2", "granitehybrid"]
 
@@ -57,11 +57,10 @@ def test_a_checked_run_takes_at_most_three_times_the_engines_time(benchmark):
 def test_time_and_memory_are_linear_in_the_length_of_a_case(benchmark):
     def cost(length, n_cases):
         target = kvcheck.EngineTarget()
-        make = CaseMaker(target, "granitehybrid", {"n_ctx": 128})
-        drawn = list(itertools.islice(entropies(0, length), n_cases))
+        make = partial(drawn_case, target, "granitehybrid", 0, fixed={"n_ctx": 128}, length=length)
         start = time.thread_time()
-        n_ops = sum(kvcheck.run_case(target, make(entropy)).tally.n_ops for entropy in drawn)
-        seconds, cases = time.thread_time() - start, list(map(make, drawn[:10]))
+        n_ops = sum(kvcheck.run_case(target, make(index)).tally.n_ops for index in range(n_cases))
+        seconds, cases = time.thread_time() - start, list(map(make, range(10)))
         tracemalloc.start()
         for case in cases:
             kvcheck.run_case(target, case)

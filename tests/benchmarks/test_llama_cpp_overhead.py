@@ -1,7 +1,6 @@
 """What checking costs: a run against llama.cpp, over the same cases in llama.cpp alone. The target is at most 5."""
 
 import contextlib
-import itertools
 import os
 import time
 from pathlib import Path
@@ -9,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import kvcheck
-from kvcheck.fuzz.runner import Runner
-from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
 from kvcheck.oracle.contract import judge
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.driver import Driver
+from kvcheck.workers.pool import Pool
+from tests.drawing import drawn_case
 
 N_CASES = 60
 ARCHS = ("llama", "gemma3", "mamba2", "granitehybrid")
@@ -33,9 +32,8 @@ def cpu_seconds(pid):
 
 def checked(runner, arch, chosen):
     """Drawing, the worker, writing and loading models, the oracle and judging."""
-    make, start = CaseMaker(runner.target, arch, {}), cpu_seconds(os.getpid())
-    drawn = itertools.islice(entropies(0, USUAL_LENGTH), N_CASES)
-    cases = [make(entropy) for i, entropy in enumerate(drawn) if i in chosen]
+    start = cpu_seconds(os.getpid())
+    cases = [drawn_case(runner.target, arch, 0, index) for index in sorted(chosen)]
     return [(case, runner.run(case)) for case in cases], cpu_seconds(os.getpid()) - start
 
 
@@ -67,7 +65,7 @@ def test_a_checked_run_takes_at_most_five_times_as_long(benchmark):
             results, seconds = checked(runner, arch, passing)
             times[arch] = seconds, sum(alone(runner.target, *result) for result in results)
 
-    with Runner(TargetChoice("llama.cpp")) as runner:
+    with Pool(TargetChoice("llama.cpp")) as runner:
         benchmark.pedantic(measure, rounds=1)
     times["all"] = tuple(map(sum, zip(*times.values(), strict=True)))
     for name, (with_checks, without) in times.items():

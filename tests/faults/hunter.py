@@ -1,6 +1,5 @@
 """Looks for a fault in whichever engine is importable, by each of several methods, and prints JSON."""
 
-import itertools
 import json
 import sys
 import warnings
@@ -8,18 +7,19 @@ import warnings
 import numpy as np
 
 import kvcheck
-from kvcheck.fuzz.options import EXAMPLES, SearchOptions
-from kvcheck.fuzz.runner import Runner
-from kvcheck.fuzz.search import Search, take_turns
-from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
+from kvcheck.generate.recipe import Recipe
 from kvcheck.models import tiny
+from kvcheck.search.loop import Search, take_turns
+from kvcheck.search.options import EXAMPLES, SearchOptions
+from kvcheck.workers.pool import Pool
 from kvengine import Batch
+from tests.drawing import drawn_case
 
 
 def shrink(target, archs, seed):
     """What `kvcheck run` does, up to its first finding."""
-    with Runner(target) as runner:
-        searches = [Search(runner, arch, SearchOptions(seed=seed)) for arch in archs]
+    with Pool(target) as pool:
+        searches = [Search(pool, Recipe(arch), SearchOptions(seed=seed)) for arch in archs]
         for result in take_turns(searches, None):
             for finding in result.findings:
                 n_ops = finding.n_ops_before + sum(s.result.tally.n_ops for s in searches if s.result is not result)
@@ -29,11 +29,11 @@ def shrink(target, archs, seed):
     return None
 
 
-def first_failure(target, makers, seed, n_cases=EXAMPLES):
+def first_failure(target, archs, seed, n_cases=EXAMPLES, **recipe):
     n_ops = 0
-    for entropy in itertools.islice(entropies(seed, USUAL_LENGTH), n_cases):
-        for make in makers:
-            outcome = kvcheck.run_case(target, make(entropy))
+    for index in range(n_cases):
+        for arch in archs:
+            outcome = kvcheck.run_case(target, drawn_case(target, arch, seed, index, **recipe))
             n_ops += outcome.tally.n_ops
             if outcome.failure:
                 return {"n_ops": n_ops}
@@ -42,15 +42,15 @@ def first_failure(target, makers, seed, n_cases=EXAMPLES):
 
 def detect(target, archs, seed):
     """The same cases, without shrinking."""
-    return first_failure(target, [CaseMaker(target, arch, {}) for arch in archs], seed)
+    return first_failure(target, archs, seed)
 
 
 def glance(target, archs, seed):
-    return first_failure(target, [CaseMaker(target, arch, {}) for arch in archs], seed, 25)
+    return first_failure(target, archs, seed, 25)
 
 
 def self_replay(target, archs, seed):
-    return first_failure(target, [CaseMaker(target, arch, {}, self_replay=True) for arch in archs], seed)
+    return first_failure(target, archs, seed, self_replay=True)
 
 
 def faint_weights(target, archs, seed):
@@ -58,7 +58,7 @@ def faint_weights(target, archs, seed):
     usual, rng = tiny.random_values, np.random.default_rng(seed)
     tiny.random_values = lambda weight, seed: rng.normal(0, 0.01, weight.shape).astype(np.float32)
     try:
-        return first_failure(target, [CaseMaker(target, arch, {"seed": -1 - seed}) for arch in archs], seed)
+        return first_failure(target, archs, seed, fixed={"seed": -1 - seed})
     finally:
         tiny.random_values = usual
 

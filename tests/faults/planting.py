@@ -60,7 +60,7 @@ def hunt(fault, jobs):
 
 def environment(folder):
     """In which the copy in `folder` is the engine that gets imported."""
-    path = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
+    path = os.pathsep.join(filter(None, (str(folder), str(HERE.parents[1]), os.environ.get("PYTHONPATH"))))
     return {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
 
 

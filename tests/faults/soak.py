@@ -8,15 +8,15 @@ from concurrent.futures import ProcessPoolExecutor
 
 import kvcheck
 from kvcheck.cases.outcome import Tally
-from kvcheck.fuzz.strategies import USUAL_LENGTH, CaseMaker, entropies
 from kvengine.ext import architectures
+from tests.drawing import drawn_case
 
 CASES_A_TURN = 40
 
 
 def turn(arch, seed):
     target, tallies, failures = kvcheck.EngineTarget(), {}, []
-    for case in map(CaseMaker(target, arch, {}), itertools.islice(entropies(seed, USUAL_LENGTH), CASES_A_TURN)):
+    for case in (drawn_case(target, arch, seed, index) for index in range(CASES_A_TURN)):
         outcome = kvcheck.run_case(target, case)
         tallies[case.context.cache_type] = tallies.get(case.context.cache_type, Tally()) + outcome.tally
         if outcome.failure:

@@ -45,7 +45,7 @@ def test_a_file_means_the_same_however_it_is_saved(encoding, text, tmp_path):
         ('"delta": -1', '"delta": "-1"', 'step 4: "delta" must be a whole number'),
         ('"delta": -1', '"delta": -1, "Delta": 1', "given twice"),
         ('"seq": 2, "slot": 0', '"seq": 2, "slot": 3', "step 6 loads slot 3, which no earlier step saves"),
-        ("[5, 6, 7, 8]", "[]", "step 1: sequence 0 needs a list"),
+        ("[5, 6, 7, 8]", "[]", "step 1: the tokens of sequence 0 must be a list of one or more"),
         ('"2": [9]', '"two": [9]', "step 7: the keys of"),
         ('"src": 0,', '"src": 0', "line 4, column"),
         ('"ops": [', '"ops": [' + "0," * 100_000, "100,000 operations at most"),
@@ -76,3 +76,8 @@ def test_any_value_in_any_place_is_run_or_clearly_refused(data):
     parent[key] = data.draw(st.sampled_from([None, True, -1, 0, 3, 2**31, 2**70, 0.5, "", "x", [], [[]], {}, {"0": 1}]))
     with contextlib.suppress(CaseError):
         assert kvcheck.replay(parse_case(json.dumps(case))).failure is None
+
+
+def test_a_path_in_a_case_is_written_as_text(tiny_model_path):
+    case = kvcheck.Case("llama", (), {"path": tiny_model_path("llama")})
+    assert parse_case(format_case(case)) == case

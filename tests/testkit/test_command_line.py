@@ -177,7 +177,7 @@ def test_the_picture_has_a_cluster_for_each_split_and_draws_copies(kvcheck):
 
 @pytest.mark.needs("graphviz")
 def test_a_backends_name_stays_text_in_the_picture():
-    from kvcheck.report.dot import colour, plan_as_dot
+    from kvcheck.report.graph.dot import colour, plan_as_dot
     from kvengine.ext import simulated_backend
 
     name = 'a"; x -> y \\N &amp; <b>'
@@ -219,7 +219,7 @@ def test_ctrl_c_keeps_the_results_and_leaves_no_worker(tmp_path):
 
 
 def test_a_worker_starts_without_hypothesis():
-    code = "import sys, kvcheck.fuzz.serve; print('hypothesis' in sys.modules)"
+    code = "import sys, kvcheck.workers.main; print('hypothesis' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

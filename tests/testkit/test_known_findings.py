@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvcheck import UsageError, find_faults
-from kvcheck.fuzz.known import load_known
+from kvcheck.findings.known import load_known
 from tests.testkit import adapters
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "known-format-1.toml"

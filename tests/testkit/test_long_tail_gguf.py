@@ -7,9 +7,10 @@ import pytest
 import kvcheck
 import kvengine
 from kvcheck.commands import call
-from kvcheck.models import catalogue
-from kvcheck.models.long_tail import gguf_library, gguf_model, hf_library, index
-from kvcheck.models.long_tail.gguf_header import read_gguf_header
+from kvcheck.models import catalogue, long_tail
+from kvcheck.models.gguf import model as gguf_model
+from kvcheck.models.gguf.header import read_gguf_header
+from kvcheck.models.hf import library as hf_library
 from kvengine import ModelError
 from kvengine.ext import Window, architectures
 from tests.damage import is_refused, little_memory, mutated, odd_gguf_keys
@@ -19,8 +20,8 @@ needs_llama_cpp = pytest.mark.needs("llama.cpp")
 
 @pytest.fixture
 def without_llama_cpp(monkeypatch):
-    for module in (gguf_library, gguf_model):
-        monkeypatch.setattr(module, "find_library", lambda: None)
+    for module in (long_tail, gguf_model):
+        monkeypatch.setattr(module, "default_build", lambda: None)
 
 
 @pytest.fixture
@@ -119,7 +120,7 @@ def test_without_the_libraries_the_listing_says_how_to_get_more(without_llama_cp
 def test_an_architecture_of_llama_cpp_is_built_and_agrees_with_itself(arch, memory, rounding):
     model = catalogue.build_model(arch, {"format": "gguf"})
     assert (model.memory_spec.kind, model.rounding) == (memory, rounding)
-    assert index.recorded("gguf")[model.arch] == memory
+    assert long_tail.recorded("gguf")[model.arch] == memory
     ops = (kvcheck.Decode((kvcheck.Feed((0,), tuple(range(12))),)), kvcheck.SeqCp(0, 1))
     outcome = kvcheck.run_case(kvcheck.load_target("llama.cpp"), kvcheck.Case(arch, ops, {"format": "gguf"}))
     assert (outcome.failure, outcome.unsupported) == (None, None)
@@ -152,3 +153,14 @@ def test_a_real_file_is_opened_with_the_window_and_the_rounding_that_it_has(tmp_
 def test_bad_input_names_its_cause(arch, settings, message):
     with pytest.raises(ModelError, match=message):
         catalogue.build_model(arch, {"format": "gguf", **settings})
+
+
+@needs_llama_cpp
+def test_a_build_is_a_value_that_needs_no_environment_variable(monkeypatch, tmp_path):
+    lib = kvcheck.load_target("llama.cpp").build.library
+    monkeypatch.setenv("KVCHECK_LLAMA_CPP", str(tmp_path / "nowhere"))
+    assert kvcheck.find_faults("llama.cpp", "command-r", lib=lib, examples=1, length=1).tally.n_decodes
+    (path := tmp_path / "case.json").write_text(
+        '{"arch": "command-r", "ops": [{"op": "decode", "tokens": {"0": [1]}}]}'
+    )
+    assert kvcheck.replay(path, "llama.cpp", lib=lib).tally.n_decodes == 3

@@ -6,8 +6,7 @@ import pytest
 import kvcheck
 from kvcheck import Case, Decode, Feed
 from kvcheck.commands import call
-from kvcheck.models import catalogue
-from kvcheck.models.long_tail import index
+from kvcheck.models import catalogue, long_tail
 from kvengine import ModelError
 from kvengine.ext import Window
 from tests.damage import ODD_VALUES
@@ -60,7 +59,7 @@ def written(path, config, encoding="utf-8"):
 def test_a_type_is_built_tiny_and_agrees_with_itself(arch, memory, tmp_path):
     settings = {"format": "hf"}
     model = catalogue.build_model(arch, settings)
-    assert model.memory_spec.kind == memory == index.recorded("hf")[model.arch]
+    assert model.memory_spec.kind == memory == long_tail.recorded("hf")[model.arch]
     model.save(tmp_path)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2e6
     outcome = kvcheck.run_case(kvcheck.load_target("transformers"), Case(arch, TWO_DECODES, settings))
@@ -71,7 +70,7 @@ def test_a_type_is_built_tiny_and_agrees_with_itself(arch, memory, tmp_path):
 def test_the_names_read_from_source_are_the_librarys_own():
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    assert index.installed("hf") == tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    assert long_tail.installed("hf") == tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
 def test_the_folder_generates_text_and_one_wrong_token_shows(tiny_model_path):
@@ -201,5 +200,5 @@ def test_a_real_folder_without_an_architecture_is_judged_by_self_replay(tmp_path
 def test_the_listing_has_each_name_once_and_exact_ones_win():
     rows = catalogue.listings()
     oracles = {row.name: row.oracle for row in rows}
-    assert len({index.folded(name) for name in oracles}) == len(rows)
+    assert len({long_tail.folded(name) for name in oracles}) == len(rows)
     assert (oracles["gemma3"], oracles["mistral"], "gemma3_text" in oracles) == ("exact", "self-replay", False)

@@ -1,1 +1,3 @@
-"""Cases: plain data that says what to do to a memory."""
+"""Operations, cases, case files and outcomes."""
+
+from kvcheck.cases import ops as ops  # so that its operations are in `operation.KINDS`

@@ -1,12 +1,14 @@
 """A case: a tiny model, the options of a context, and operations."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvcheck.cases.ops import Op
+from kvcheck.cases.operation import Operation
 from kvcheck.models.catalogue import AnyModel, build_model
+from kvcheck.native.build import Build
 from kvengine import MemoryOptions, OptionError
 
 
@@ -49,7 +51,7 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 @dataclass(frozen=True)
 class Case:
     arch: str
-    ops: tuple[Op, ...]
+    ops: tuple[Operation, ...]
     model: Mapping[str, Any] = field(default_factory=dict)
     """A tiny model's seed and hyperparameters, or a real one's `path`."""
     context: ContextOptions = field(default_factory=ContextOptions)
@@ -57,6 +59,32 @@ class Case:
     """Judge by self-replay even if the model has an exact oracle."""
     strict: bool = False
     """Send operations that run into the target's quirks."""
+    build: Build | None = field(default=None, compare=False, repr=False)
+    """The llama.cpp that completes a long-tail model. It comes from the target, and is no part of the file."""
+
+    def __post_init__(self) -> None:
+        plain = {
+            key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in self.model.items()
+        }
+        object.__setattr__(self, "model", plain)
 
     def build_model(self) -> AnyModel:
-        return build_model(self.arch, self.model)
+        return build_model(self.arch, self.model, self.build)
+
+
+def first_mistake(case: Case) -> str | None:
+    made: set[str | None] = set()
+    for number, op in enumerate(case.ops, 1):
+        if mistake := op.mistake(made):
+            return f"step {number} {mistake}"
+        made.add(op.makes())
+    return None
+
+
+def spliced(case: Case, start: int, stop: int, *ops: Operation) -> Case:
+    """With these operations in place of those from `start` to `stop`."""
+    return dataclasses.replace(case, ops=(*case.ops[:start], *ops, *case.ops[stop:]))
+
+
+def renamed(case: Case, ids: Mapping[int, int], start: int = 0) -> Case:
+    return spliced(case, start, len(case.ops), *(op.renamed(ids) for op in case.ops[start:]))

@@ -1,105 +1,108 @@
-"""The operations of a case. Ranges are of positions, half-open, and None is an open end."""
+"""The operations of the memory level. Ranges are of positions, half-open, and None is an open end."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple, TypeAlias, get_args
+from typing import Annotated, Any, ClassVar, TypeAlias, get_args
 
+import msgspec
 
-class Feed(NamedTuple):
-    """Tokens for one sequence, or for several at once."""
-
-    seqs: tuple[int, ...]
-    tokens: tuple[int, ...]
-    start: int | None = None
-    """The first position. None continues the sequence."""
+from kvcheck.cases.decode import Decode
+from kvcheck.cases.fields import Number, NumberOrNull
+from kvcheck.cases.operation import Operation
 
 
 @dataclass(frozen=True)
-class Decode:
-    name: ClassVar[str] = "decode"
-    feeds: tuple[Feed, ...]
-    logits: Literal["all", "last", "none"] = "all"
-    interleave: bool = False
-    """Order the batch by turns instead of feed by feed. It has no effect if two feeds share a sequence."""
+class _OneOrAll(Operation):
+    seq: NumberOrNull
+
+    @classmethod
+    def labels(cls) -> tuple[str, ...]:
+        return cls.name, f"{cls.name} all"
+
+    def label(self) -> str:
+        return self.labels()[self.seq is None]
 
 
 @dataclass(frozen=True)
-class SeqRm:
+class SeqRm(_OneOrAll):
     name: ClassVar[str] = "seq_rm"
-    seq: int | None
-    p0: int | None = None
-    p1: int | None = None
+    p0: NumberOrNull = None
+    p1: NumberOrNull = None
 
 
 @dataclass(frozen=True)
-class SeqCp:
+class SeqCp(Operation):
     name: ClassVar[str] = "seq_cp"
-    src: int
-    dst: int
-    p0: int | None = None
-    p1: int | None = None
+    src: Number
+    dst: Number
+    p0: NumberOrNull = None
+    p1: NumberOrNull = None
 
 
 @dataclass(frozen=True)
-class SeqKeep:
+class SeqKeep(Operation):
     name: ClassVar[str] = "seq_keep"
-    seq: int
+    seq: Number
 
 
 @dataclass(frozen=True)
-class SeqAdd:
+class SeqAdd(Operation):
     name: ClassVar[str] = "seq_add"
-    seq: int
-    delta: int
-    p0: int | None = None
-    p1: int | None = None
+    seq: Number
+    delta: Number
+    p0: NumberOrNull = None
+    p1: NumberOrNull = None
 
 
 @dataclass(frozen=True)
-class SeqDiv:
+class SeqDiv(Operation):
     name: ClassVar[str] = "seq_div"
-    seq: int
-    d: int
-    p0: int | None = None
-    p1: int | None = None
+    seq: Number
+    d: Number
+    p0: NumberOrNull = None
+    p1: NumberOrNull = None
 
 
 @dataclass(frozen=True)
-class Clear:
+class Clear(Operation):
     name: ClassVar[str] = "clear"
 
 
 @dataclass(frozen=True)
-class Save:
-    name: ClassVar[str] = "save"
-    seq: int | None
-    slot: int = 0
+class _OnSlot(_OneOrAll):
+    slot: Number = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return {"seq": self.seq, "slot": self.slot, **super().to_json()}
 
 
 @dataclass(frozen=True)
-class Load:
+class Save(_OnSlot):
+    name: ClassVar[str] = "save"
+
+    def makes(self) -> str:
+        return f"slot {self.slot}"
+
+
+@dataclass(frozen=True)
+class Load(_OnSlot):
     name: ClassVar[str] = "load"
-    seq: int | None
-    slot: int = 0
-    cut: int = 0
+    cut: Annotated[int, msgspec.Meta(ge=0, lt=2**31), "a number of bytes"] = 0
     """Damage the snapshot first, by cutting this many bytes off its end."""
 
+    @classmethod
+    def labels(cls) -> tuple[str, ...]:
+        return *super().labels(), "damaged load"
 
-Op: TypeAlias = Decode | SeqRm | SeqCp | SeqKeep | SeqAdd | SeqDiv | Clear | Save | Load
-OPS: dict[str, type[Op]] = {kind.name: kind for kind in get_args(Op)}
+    def label(self) -> str:
+        return self.labels()[-1] if self.cut else super().label()
 
-
-def seqs_named(op: Op) -> list[int]:
-    if isinstance(op, Decode):
-        return [seq for feed in op.feeds for seq in feed.seqs]
-    return [seq for field in ("seq", "src", "dst") if (seq := getattr(op, field, None)) is not None]
-
-
-def batch_order(op: Decode) -> list[tuple[int, int]]:
-    """The batch's tokens, each as its feed's index and its index in that feed."""
-    order = [(i, j) for i, feed in enumerate(op.feeds) for j in range(len(feed.tokens))]
-    seqs = seqs_named(op)
-    return sorted(order, key=lambda place: place[1]) if op.interleave and len(set(seqs)) == len(seqs) else order
+    def mistake(self, made: Collection[str | None]) -> str | None:
+        return None if f"slot {self.slot}" in made else f"loads slot {self.slot}, which no earlier step saves"
 
 
-def wants_logits(op: Decode, feed: int, index: int) -> bool:
-    return op.logits == "all" or (op.logits == "last" and index == len(op.feeds[feed].tokens) - 1)
+Shift: TypeAlias = SeqAdd | SeqDiv
+"""Gives tokens other positions."""
+RangeEdit: TypeAlias = SeqRm | SeqCp | Shift
+Op: TypeAlias = Decode | SeqRm | SeqCp | SeqKeep | Shift | Clear | Save | Load
+OPS = tuple(kind.name for kind in get_args(Op))

@@ -3,10 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from kvcheck.cases.ops import Op
-
-AFTER_A_REFUSAL = " after the refusal"
-"""In the message of wrong bounds that an allowed refusal left behind."""
+from kvcheck.cases.operation import Operation
 
 
 class Kind(enum.StrEnum):
@@ -29,7 +26,7 @@ class Status(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Step:
-    op: Op
+    op: Operation
     status: Status
     note: str = ""
     probe: bool = False
@@ -48,6 +45,8 @@ class Failure:
     """For wrong logits and wrong bounds: the sequence."""
     pos: int | None = None
     """For wrong logits: the position of the first wrong row."""
+    after_refusal: bool = False
+    """Whether the step was rightly refused, and it is what the refusal left behind that is wrong."""
 
 
 @dataclass(frozen=True)

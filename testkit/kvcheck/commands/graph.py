@@ -10,8 +10,8 @@ from kvcheck.commands import PASSED
 from kvcheck.commands.settings import parse_settings, split_pairs
 from kvcheck.errors import UsageError
 from kvcheck.models.tiny import tiny_model
-from kvcheck.report.dot import plan_as_dot
-from kvcheck.report.node_list import memory_table, plan_as_list
+from kvcheck.report.graph.dot import plan_as_dot
+from kvcheck.report.graph.node_list import memory_table, plan_as_list
 from kvengine import Blueprint, Model
 from kvengine.ext import find_architecture, staged
 

@@ -6,7 +6,8 @@ from kvcheck.commands import PASSED
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import arch_like, build_model, settings_for
-from kvcheck.models.long_tail.writing import format_of
+from kvcheck.models.writing import format_of
+from kvcheck.native.build import find_build
 from kvengine import Model
 
 
@@ -20,7 +21,7 @@ def main(
     seed: int,
     dtype: str,
 ) -> int:
-    """`lib` is already in $KVCHECK_LLAMA_CPP."""
+    build = find_build(lib) if lib else None
     values = {"seed": seed, **parse_settings(settings), **({"like": str(like)} if like else {})}
     if (arch is None) == ("like" not in values):
         raise UsageError("name an architecture, or give --like with a config.json or a GGUF file, but not both")
@@ -28,7 +29,7 @@ def main(
     if "like" in values and output.resolve() in (source.resolve(), source.resolve().parent):
         raise UsageError(f"writing to {output} would replace {source}; give another --output")
     values = settings_for(arch or "", values, format_of(output))
-    model = build_model(arch or arch_like(source), values)
+    model = build_model(arch or arch_like(source, build), values, build)
     model.save(output, dtype=dtype.lower())
     if isinstance(model, Model):
         size = f"{sum(array.size for array in model.weights.values()):,} weights"

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvcheck.errors import UsageError
-from kvcheck.report.data import as_json, as_junit
-from kvcheck.report.page import as_html
-from kvcheck.report.run import Report
+from kvcheck.report.contents import Report
+from kvcheck.report.html import as_html
+from kvcheck.report.json_report import as_json
+from kvcheck.report.junit import as_junit
 from kvengine.ext import staged
 
 

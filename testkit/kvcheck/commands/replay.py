@@ -9,13 +9,14 @@ from kvcheck.commands import FINDINGS, PASSED
 from kvcheck.commands.outputs import ReportFiles, require_writable
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
-from kvcheck.fuzz.known import load_known
-from kvcheck.fuzz.options import SearchOptions
-from kvcheck.fuzz.runner import Runner
-from kvcheck.fuzz.search import Search
-from kvcheck.report.run import compile_report
+from kvcheck.findings.known import load_known
+from kvcheck.generate.recipe import Recipe
+from kvcheck.report.contents import compile_report
 from kvcheck.report.text import describe_entry, describe_known, describe_setup, describe_steps, worst_error
+from kvcheck.search.loop import Search
+from kvcheck.search.options import SearchOptions
 from kvcheck.targets.choice import TargetChoice
+from kvcheck.workers.pool import Pool
 
 
 def main(
@@ -37,7 +38,7 @@ def main(
 ) -> int:
     files = ReportFiles(json_file, junit, html)
     require_writable(out, "--out", folder=True)
-    case = load_case(file)
+    case = load_case(file, lib=lib)
     hparams, options = split_settings(parse_settings(settings))
     case = replace(
         case,
@@ -47,11 +48,11 @@ def main(
         self_replay=case.self_replay or self_replay,
     )
     choice, entries = TargetChoice(target, backend.lower(), lib), load_known(known) if known else []
-    with Runner(choice, timeout=timeout) as runner:
-        search = Search(runner, case.arch, SearchOptions(fixed=case.model, self_replay=case.self_replay), entries)
+    with Pool(choice, timeout=timeout) as pool:
+        search = Search(pool, Recipe(case.arch, case.model, self_replay=case.self_replay), SearchOptions(), entries)
         outcome = search.replay(case)
     result = search.result
-    report = compile_report([result], runner.target, choice, out, seed=None, strict=case.strict, interrupted=False)
+    report = compile_report([result], pool.target, choice, out, seed=None, strict=case.strict, interrupted=False)
     files.write(report)
     for entry in report.entries:
         print("\n".join(filter(None, (describe_entry(entry), entry.finding.failure.details))))

@@ -1,25 +1,27 @@
 """`kvcheck run`."""
 
 import re
-import tempfile
 from pathlib import Path
+from typing import Any
 
-from hypothesis.configuration import set_hypothesis_home_dir
 from rich.console import Console
 
 from kvcheck.commands import FINDINGS, INTERRUPTED, PASSED
 from kvcheck.commands.outputs import ReportFiles, require_writable
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
-from kvcheck.fuzz.known import append_known, load_known
-from kvcheck.fuzz.options import SearchOptions
-from kvcheck.fuzz.results import grouped
-from kvcheck.fuzz.runner import Runner
-from kvcheck.fuzz.search import Search, take_turns
+from kvcheck.findings.known import append_known, load_known
+from kvcheck.generate.recipe import Recipe
 from kvcheck.models.catalogue import arch_like, canonical_name, open_model
-from kvcheck.report.run import compile_report
+from kvcheck.report.contents import compile_report
 from kvcheck.report.terminal import print_report, progress
+from kvcheck.search.loop import Search, take_turns
+from kvcheck.search.options import SearchOptions
+from kvcheck.search.results import Conclusion, grouped
 from kvcheck.targets.choice import TargetChoice
+from kvcheck.targets.protocol import Target
+from kvcheck.targets.setup import build_of, format_of
+from kvcheck.workers.pool import Pool
 
 ONE_OF_EACH_KIND = ("llama", "gemma3", "mamba2", "granitehybrid")
 _AT_ONCE = 4
@@ -56,27 +58,14 @@ def main(
     fixed = parse_settings(settings)
     if model is not None:
         fixed["path"] = str(model.resolve())
-        archs = archs or [open_model(model.resolve()).arch]
-    if "like" in fixed and not archs:
-        archs = [arch_like(Path(fixed["like"]))]
-    names = list(dict.fromkeys(map(canonical_name, archs or ONE_OF_EACH_KIND)))
-    options = SearchOptions(
-        seed=seed,
-        examples=examples,
-        seconds=time,
-        shard=_parse_shard(shard),
-        length=length,
-        strict=strict,
-        self_replay=self_replay,
-        fixed=fixed,
-    )
+    options = SearchOptions(seed=seed, examples=examples, seconds=time, shard=_parse_shard(shard))
     sources = dict.fromkeys(filter(None, (known, write_known if write_known and write_known.exists() else None)))
     entries = [entry for source in sources for entry in load_known(source)]
 
     choice, console, interrupted = TargetChoice(target, backend.lower(), lib), Console(highlight=False), False
-    with Runner(choice, jobs=jobs, timeout=timeout) as runner, tempfile.TemporaryDirectory() as scratch:
-        set_hypothesis_home_dir(scratch)  # or it leaves a .hypothesis folder wherever the command is run
-        searches = [Search(runner, name, options, entries) for name in names]
+    with Pool(choice, jobs=jobs, timeout=timeout) as pool:
+        recipes = [Recipe(name, fixed, length, strict, self_replay) for name in _names(archs, fixed, pool.target)]
+        searches = [Search(pool, recipe, options, entries) for recipe in recipes]
         try:
             for first in range(0, len(searches), _AT_ONCE):
                 group = searches[first : first + _AT_ONCE]
@@ -89,18 +78,27 @@ def main(
             interrupted = True
 
     results = [search.result for search in searches]
-    report = compile_report(results, runner.target, choice, out, seed=seed, strict=strict, interrupted=interrupted)
+    report = compile_report(results, pool.target, choice, out, seed=seed, strict=strict, interrupted=interrupted)
     files.write(report)
     if write_known is not None:
-        append_known(write_known, runner.target, grouped(results))
+        append_known(write_known, pool.target, grouped(results))
     if entries and not report.known and not report.gone:
         console.out(f"note: no known finding is for {report.target} {report.version} and these architectures")
     print_report(console, report)
     if report.entries or interrupted:
         return FINDINGS if report.entries else INTERRUPTED
-    if all(result.verdict == "skipped" for result in results):
+    if all(result.verdict is Conclusion.SKIPPED for result in results):
         raise UsageError("nothing was checked")
     return PASSED
+
+
+def _names(archs: list[str] | None, fixed: dict[str, Any], target: Target) -> list[str]:
+    build = build_of(target)
+    if "path" in fixed:
+        return archs or [open_model(Path(fixed["path"]), build).arch]
+    if "like" in fixed:
+        return archs or [arch_like(Path(fixed["like"]), build)]
+    return list(dict.fromkeys(canonical_name(arch, format_of(target), build) for arch in archs or ONE_OF_EACH_KIND))
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

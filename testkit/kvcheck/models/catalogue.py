@@ -8,16 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kvcheck.models import long_tail
+from kvcheck.models.gguf.header import is_gguf, read_gguf_header
+from kvcheck.models.gguf.model import GgufFile
+from kvcheck.models.hf.model import HfFolder, read_config
 from kvcheck.models.listing import Listing, listings, missing_libraries
-from kvcheck.models.long_tail import index
-from kvcheck.models.long_tail.gguf_header import is_gguf, read_gguf_header
-from kvcheck.models.long_tail.gguf_model import GgufFile
-from kvcheck.models.long_tail.hf_model import HfFolder, read_config
-from kvcheck.models.long_tail.index import LIBRARIES
-from kvcheck.models.long_tail.writing import format_of
+from kvcheck.models.long_tail import LIBRARIES
 from kvcheck.models.names import canonical_name, exact_name, in_long_tail, same_architecture
 from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.models.tiny import tiny_model
+from kvcheck.models.writing import format_of
+from kvcheck.native.build import Build
 from kvengine import Model, ModelError
 from kvengine.ext import unknown
 
@@ -32,26 +33,28 @@ __all__ = [
     "listings",
     "missing_libraries",
     "open_model",
+    "same_architecture",
     "settings_for",
 ]
 
 
-def build_model(arch: str, settings: Mapping[str, Any]) -> AnyModel:
+def build_model(arch: str, settings: Mapping[str, Any], build: Build | None = None) -> AnyModel:
     """Cached. `settings` holds the seed and hyperparameters of a tiny model, or else the `path` of a real one.
 
     With `like`, the path of a config.json or a GGUF file, the tiny model is a shrunk copy of that. A long-tail name
     takes a `format`, which says whose model is meant where transformers and llama.cpp both have one.
+    `build` is the llama.cpp that completes such a model, if it is not the user's default one.
     """
     if "path" in settings:
         if len(settings) > 1:
             raise ModelError("a model's path leaves no seed or hyperparameter to choose")
-        model = open_model(_path(settings, "path"))
+        model = open_model(_path(settings, "path"), build)
     elif "like" in settings:
-        model = _like(_path(settings, "like"), _modified(_path(settings, "like")), _frozen(settings))
+        model = _like(_path(settings, "like"), _modified(_path(settings, "like")), _frozen(settings), build)
     elif exact_name(arch):
         return tiny_model(arch, **settings)
     else:
-        return _long_tail(arch, _frozen(settings), os.environ.get("KVCHECK_LLAMA_CPP"))
+        return _long_tail(arch, _frozen(settings), build)
     if not same_architecture(model.arch, arch):
         raise ModelError(f"{settings.get('path') or settings['like']} is a {model.arch} model, not {arch}")
     return model
@@ -71,27 +74,26 @@ def settings_for(arch: str, settings: Mapping[str, Any], model_format: str | Non
     return {**settings, "format": model_format}
 
 
-def arch_like(path: str | os.PathLike[str]) -> str:
+def arch_like(path: str | os.PathLike[str], build: Build | None = None) -> str:
     """The architecture of the tiny model that is like this config.json or GGUF file."""
-    return _like(Path(path), _modified(Path(path)), "{}").arch
+    return _like(Path(path), _modified(Path(path)), "{}", build).arch
 
 
-def open_model(path: Path) -> AnyModel:
-    return _opened(path, _modified(path))
+def open_model(path: Path, build: Build | None = None) -> AnyModel:
+    return _opened(path, _modified(path), build)
 
 
-def hparam_draws(arch: str, settings: Mapping[str, Any]) -> Mapping[str, tuple[Any, ...]]:
+def hparam_draws(model: AnyModel) -> Mapping[str, tuple[Any, ...]]:
     """The hyperparameters worth varying, each with its usual value first."""
-    model = build_model(arch, settings)
     return type(model.hparams).draws() if isinstance(model, Model) and not is_trained(model) else {}
 
 
 class _EitherFormat:
     """A long-tail name with no format. It is the default one's model, until it is saved in the other."""
 
-    def __init__(self, arch: str, settings: Mapping[str, Any]) -> None:
-        self.arch, self._default = in_long_tail(arch, None)
-        self._settings = settings
+    def __init__(self, arch: str, settings: Mapping[str, Any], build: Build | None) -> None:
+        self.arch, self._default = in_long_tail(arch, None, build)
+        self._settings, self._build = settings, build
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._in(self._default), name)
@@ -100,33 +102,33 @@ class _EitherFormat:
         self._in(format_of(Path(path))).save(path, dtype=dtype)
 
     def _in(self, model_format: str) -> AnyModel:
-        return build_model(self.arch, {**self._settings, "format": model_format})
+        return build_model(self.arch, {**self._settings, "format": model_format}, self._build)
 
 
 @functools.lru_cache(maxsize=32)
-def _long_tail(arch: str, frozen: str, llama_cpp: str | None) -> AnyModel:
+def _long_tail(arch: str, frozen: str, build: Build | None) -> AnyModel:
     settings = json.loads(frozen)
     if "format" not in settings:
-        return _EitherFormat(arch, settings)
+        return _EitherFormat(arch, settings, build)
     if (model_format := settings.pop("format")) not in tuple(LIBRARIES):
         raise ModelError(unknown("format", model_format, LIBRARIES))
-    return index.build(*in_long_tail(arch, model_format), settings.pop("seed", 0), settings)
+    return long_tail.named(*in_long_tail(arch, model_format, build), settings.pop("seed", 0), settings, build)
 
 
 @functools.lru_cache(maxsize=8)
-def _like(path: Path, modified: int, frozen: str) -> AnyModel:
+def _like(path: Path, modified: int, frozen: str, build: Build | None) -> AnyModel:
     settings = json.loads(frozen)
-    return index.build_like(path, settings.pop("seed", 0), settings)
+    return long_tail.like(path, settings.pop("seed", 0), settings, build)
 
 
 @functools.lru_cache(maxsize=1)
-def _opened(path: Path, modified: int) -> AnyModel:
+def _opened(path: Path, modified: int, build: Build | None) -> AnyModel:
     arch = None
     with contextlib.suppress(ModelError, OSError):  # the engine has its own words for a file that it cannot read
         arch = read_config(path)["model_type"] if path.is_dir() else read_gguf_header(path).arch
     if arch is None or exact_name(arch):
         return Model.load(path)
-    return HfFolder(path) if path.is_dir() else GgufFile(path)
+    return HfFolder(path) if path.is_dir() else GgufFile(path, build)
 
 
 def _frozen(settings: Mapping[str, Any]) -> str:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from kvcheck.models.long_tail import index
-from kvcheck.models.long_tail.index import HOW_TO_GET, LIBRARIES, installed
+from kvcheck.models import long_tail
+from kvcheck.models.long_tail import HOW_TO_GET, LIBRARIES, installed
+from kvcheck.native.build import Build
 from kvengine.ext import Source, architectures, folded_name
 
 
@@ -15,7 +16,7 @@ class Listing:
     formats: tuple[str, ...]
 
 
-def listings() -> list[Listing]:
+def listings(build: Build | None = None) -> list[Listing]:
     """The exact architectures, and then the long tail of the libraries that are installed."""
     exact = [
         Listing(
@@ -26,13 +27,13 @@ def listings() -> list[Listing]:
     taken = {folded_name(name) for a in architectures() for name in (a.name, a.hf_type or "")}
     tail: dict[str, Listing] = {}
     for model_format in LIBRARIES:
-        for name in installed(model_format):
-            if folded_name(name) not in taken and (kind := index.memory_kind(name, model_format)):
+        for name in installed(model_format, build):
+            if folded_name(name) not in taken and (kind := long_tail.memory_kind(name, model_format, build)):
                 row = tail.get(folded_name(name)) or Listing(name, kind, "self-replay", ())
                 tail[folded_name(name)] = Listing(row.name, row.memory, row.oracle, (model_format, *row.formats))
     return [*exact, *sorted(tail.values(), key=lambda row: row.name)]
 
 
-def missing_libraries() -> dict[str, str]:
+def missing_libraries(build: Build | None = None) -> dict[str, str]:
     """Each library that would add to the listings, with how to get it."""
-    return {LIBRARIES[each]: HOW_TO_GET[each] for each in LIBRARIES if not installed(each)}
+    return {LIBRARIES[each]: HOW_TO_GET[each] for each in LIBRARIES if not installed(each, build)}

@@ -3,16 +3,17 @@
 import contextlib
 import difflib
 
-from kvcheck.models.long_tail import index
-from kvcheck.models.long_tail.gguf_recipes import NOT_CAUSAL
-from kvcheck.models.long_tail.index import HOW_TO_GET, LIBRARIES, installed, spelling
+from kvcheck.models import long_tail
+from kvcheck.models.gguf.recipes import NOT_CAUSAL
+from kvcheck.models.long_tail import HOW_TO_GET, LIBRARIES, installed, spelling
+from kvcheck.native.build import Build
 from kvengine import ModelError
 from kvengine.ext import architectures, find_architecture, folded_name
 
 
-def canonical_name(arch: str) -> str:
+def canonical_name(arch: str, model_format: str | None = None, build: Build | None = None) -> str:
     """Raises `ModelError`, with suggestions, for an unknown name."""
-    return exact_name(arch) or in_long_tail(arch, None)[0]
+    return exact_name(arch) or in_long_tail(arch, model_format, build)[0]
 
 
 def exact_name(arch: str) -> str | None:
@@ -25,24 +26,24 @@ def same_architecture(one: str, other: str) -> bool:
     return folded_name(exact_name(one) or one) == folded_name(exact_name(other) or other)
 
 
-def in_long_tail(arch: str, wanted: str | None) -> tuple[str, str]:
+def in_long_tail(arch: str, wanted: str | None, build: Build | None) -> tuple[str, str]:
     """The name in its library's spelling, and that library's format."""
     formats = [wanted] if wanted else list(LIBRARIES)
     for each in formats:
-        if name := spelling(arch, installed(each)):
+        if name := spelling(arch, installed(each, build)):
             return name, each
     for each in formats:
-        if not installed(each) and spelling(arch, index.recorded(each)):
+        if not installed(each, build) and spelling(arch, long_tail.recorded(each)):
             raise ModelError(
                 f"the architecture {arch} comes from {LIBRARIES[each]}, which is missing: {HOW_TO_GET[each]}"
             )
     if name := spelling(arch, NOT_CAUSAL):
         raise ModelError(f"llama.cpp's {name} cannot be checked: {NOT_CAUSAL[name]}")
     for each in LIBRARIES.keys() - formats:
-        if spelling(arch, installed(each)):
+        if spelling(arch, installed(each, build)):
             raise ModelError(f"{LIBRARIES[formats[0]]} has no architecture {arch}; {LIBRARIES[each]} has")
     exact = [architecture.name for architecture in architectures()]
-    known = {folded_name(name): name for name in (*(n for each in formats for n in installed(each)), *exact)}
+    known = {folded_name(name): name for name in (*(n for each in formats for n in installed(each, build)), *exact)}
     near = [known[name] for name in difflib.get_close_matches(folded_name(arch), known, n=3)]
     hint = f" Did you mean {' or '.join(near)}?" if near else ""
     more = ", and the others that `kvcheck list` shows" if len(known) > len(exact) else ""

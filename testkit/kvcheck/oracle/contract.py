@@ -2,8 +2,11 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Literal
 
-from kvcheck.cases.ops import Decode, Load, Op, SeqAdd, SeqCp, SeqDiv, SeqRm, seqs_named
+from kvcheck.cases.decode import Decode
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import Load, RangeEdit, SeqCp, SeqDiv, SeqRm, Shift
 from kvcheck.oracle.history import History, Sequence
 
 
@@ -13,22 +16,35 @@ class Duty(enum.Enum):
     MUST_REFUSE = "must refuse"
 
 
+class Reason(enum.StrEnum):
+    """Why an operation must be refused, and from NO_ROOM on, why it may be."""
+
+    BAD_ID = "the sequence id is out of range"
+    NEGATIVE = "a position is below zero"
+    BAD_DIVISOR = "the divisor is below one"
+    DAMAGED = "the snapshot is damaged"
+    OTHER_SNAPSHOT = "a sequence's snapshot and a context's are not interchangeable"
+    BAD_TOKEN = "a token is outside the vocabulary"
+    STRANGERS = "one token goes to sequences with different histories"
+    BAD_START = "a decode must continue at the highest position + 1"
+    REORDERS = "the move changes the order of tokens"
+    OUT_OF_RANGE = "a position is below zero or past the model's last"
+    NO_ROOM = "the tokens, counted without sharing, exceed the capacity"
+    DEEP_REWIND = "the rewind is deeper than n_rollback"
+    BACK_IN_VIEW = "a token that had left its window comes back into view"
+    CROWDED = "tokens share positions, so a window can hold more of them than its size"
+    SEPARATE = "the sequences were computed separately, so their histories may differ"
+
+
 @dataclass(frozen=True)
 class Verdict:
     duty: Duty
     after: History
     """The history if the operation is accepted."""
-    reason: str = ""
+    reason: Reason | Literal[""] = ""
 
 
-NO_ROOM = "the tokens, counted without sharing, exceed the capacity"
-DEEP_REWIND = "the rewind is deeper than n_rollback"
-BACK_IN_VIEW = "a token that had left its window comes back into view"
-CROWDED = "tokens share positions, so a window can hold more of them than its size"
-SEPARATE = "the sequences were computed separately, so their histories may differ"
-
-
-def judge(history: History, op: Op) -> Verdict:
+def judge(history: History, op: Operation) -> Verdict:
     if reason := _invalid(history, op):
         return Verdict(Duty.MUST_REFUSE, history, reason)
     after = history.after(op)
@@ -51,75 +67,75 @@ def pos_min_range(history: History, seq: int) -> tuple[int, int]:
     return first.pos, max(entry.pos for entry in (first, *oldest_needed))
 
 
-def _invalid(history: History, op: Op) -> str | None:
-    if not all(0 <= seq < len(history.seqs) for seq in seqs_named(op)):
-        return "the sequence id is out of range"
-    if isinstance(op, SeqRm | SeqCp | SeqAdd | SeqDiv) and min(op.p0 or 0, op.p1 or 0) < 0:
-        return "a position is below zero"
+def _invalid(history: History, op: Operation) -> Reason | None:
+    if not all(0 <= seq < len(history.seqs) for seq in op.ids()):
+        return Reason.BAD_ID
+    if isinstance(op, RangeEdit) and min(op.p0 or 0, op.p1 or 0) < 0:
+        return Reason.NEGATIVE
     if isinstance(op, SeqDiv) and op.d < 1:
-        return "the divisor is below one"
+        return Reason.BAD_DIVISOR
     if isinstance(op, Load):
         if op.cut:
-            return "the snapshot is damaged"
+            return Reason.DAMAGED
         if isinstance(history.slots[op.slot], tuple) != (op.seq is None):
-            return "a sequence's snapshot and a context's are not interchangeable"
+            return Reason.OTHER_SNAPSHOT
     if isinstance(op, Decode):
         for feed in op.feeds:
             sequences = [history.seqs[seq] for seq in feed.seqs]
             if not all(0 <= token < history.model.n_vocab for token in feed.tokens):
-                return "a token is outside the vocabulary"
+                return Reason.BAD_TOKEN
             if len(sequences) > 1 and len({tuple((r.token, pos) for r, pos in s.entries) for s in sequences}) > 1:
-                return "one token goes to sequences with different histories"
+                return Reason.STRANGERS
             if sequences[0].entries and feed.start not in (None, sequences[0].next_pos):
-                return "a decode must continue at the highest position + 1"
+                return Reason.BAD_START
             if len(op.feeds) > 1:
                 history = history.fed(feed)
     return None
 
 
-def _invalid_result(after: History) -> str | None:
+def _invalid_result(after: History) -> Reason | None:
     for sequence in after.seqs:
         positions = [entry.pos for entry in sequence.entries]
         if positions != sorted(positions):
-            return "the move changes the order of tokens"
+            return Reason.REORDERS
         if positions and not (positions[0] >= 0 and positions[-1] < after.model.memory_spec.n_positions):
-            return "a position is below zero or past the model's last"
+            return Reason.OUT_OF_RANGE
     return None
 
 
-def _excuse(before: History, op: Op, after: History) -> str | None:
+def _excuse(before: History, op: Operation, after: History) -> Reason | None:
     spec = before.model.memory_spec
     for old, new in edited(before, op, after):
         if spec.states and new.entries and old.entries[-1].record.depth - new.entries[-1].record.depth > old.rewindable:
-            return DEEP_REWIND
+            return Reason.DEEP_REWIND
     if oldest_returning(before, op, after):
-        return BACK_IN_VIEW
+        return Reason.BACK_IN_VIEW
     if isinstance(op, Decode):
         for feed in op.feeds:
             if len({before.seqs[seq].entries for seq in feed.seqs}) > 1:
-                return SEPARATE
-    if spec.attention and isinstance(op, Decode | SeqCp | SeqAdd | SeqDiv | Load):
-        if room(after, None if isinstance(op, Load) and op.seq is None else seqs_named(op)) < 0:
-            return NO_ROOM
+                return Reason.SEPARATE
+    if spec.attention and isinstance(op, Decode | SeqCp | Shift | Load):
+        if room(after, None if isinstance(op, Load) and op.seq is None else op.ids()) < 0:
+            return Reason.NO_ROOM
         if not before.options.swa_full and (_has_ties_in_view(before) or _has_ties_in_view(after)):
-            return CROWDED
+            return Reason.CROWDED
     return None
 
 
-def edited(before: History, op: Op, after: History) -> list[tuple[Sequence, Sequence]]:
+def edited(before: History, op: Operation, after: History) -> list[tuple[Sequence, Sequence]]:
     """Each sequence that an edit produces, after the one that it was made from."""
     if isinstance(op, SeqCp):
         return [(before.seqs[op.src], after.seqs[op.dst])]
-    if isinstance(op, SeqRm | SeqAdd | SeqDiv):
+    if isinstance(op, SeqRm | Shift):
         return [(old, new) for old, new in zip(before.seqs, after.seqs, strict=True) if old is not new]
     return []
 
 
-def oldest_returning(before: History, op: Op, after: History) -> dict[int, int]:
+def oldest_returning(before: History, op: Operation, after: History) -> dict[int, int]:
     """By sequence: the position, before the edit, of the oldest token that it brings back into view."""
     seqs = [(op.src, op.dst)] if isinstance(op, SeqCp) else [(seq, seq) for seq in range(len(before.seqs))]
     found: dict[int, int] = {}
-    for src, dst in seqs if isinstance(op, SeqRm | SeqCp | SeqAdd | SeqDiv) else ():
+    for src, dst in seqs if isinstance(op, RangeEdit) else ():
         for window in before.model.memory_spec.windows:
             old = before.seqs[src]
             returning = {e.record for e in after.seqs[dst].in_view(window)} - {e.record for e in old.in_view(window)}

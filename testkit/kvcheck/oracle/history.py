@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvcheck.cases.case import ContextOptions
-from kvcheck.cases.ops import Clear, Decode, Feed, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
+from kvcheck.cases.decode import Decode, Feed
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import Clear, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.models.catalogue import AnyModel
 from kvengine.ext import HostArray, Window
 
@@ -85,7 +87,7 @@ class History:
     def live(self) -> list[int]:
         return [seq for seq, sequence in enumerate(self.seqs) if sequence.entries]
 
-    def after(self, op: Op) -> "History":
+    def after(self, op: Operation) -> "History":
         """The history once a valid operation has been accepted."""
         seqs = list(self.seqs)
         match op:
@@ -151,3 +153,10 @@ def additions(before: History, op: Decode, after: History) -> Iterator[Addition]
             entries, start = after.seqs[seq].entries, lengths[seq]
             lengths[seq] += len(feed.tokens)
             yield Addition(i, seq, entries[:start], entries[start : lengths[seq]])
+
+
+def distinct_additions(
+    before: History, op: Decode, after: History
+) -> list[tuple[tuple[Entry, ...], tuple[Entry, ...]]]:
+    """Each `past` and `new` once, although sequences that get the same tokens share them."""
+    return list({new[0].record: (past, new) for _, _, past, new in additions(before, op, after)}.values())

@@ -10,10 +10,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvcheck.fuzz.coverage import STATES
-from kvcheck.fuzz.results import Result
-from kvcheck.report.run import Report
+from kvcheck.report.contents import Report
 from kvcheck.report.text import describe_entry, describe_known, describe_notes, worst_error
+from kvcheck.search.results import Result
 
 _LOG_EVERY = 5.0
 _COLOURS = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
@@ -47,10 +46,10 @@ def print_report(console: Console, report: Report) -> None:
     for entry in report.entries:
         console.out(f"\n{describe_entry(entry)}")
 
-    columns = (Column(state.replace(" ", "\n"), justify="right", no_wrap=True) for state in STATES)
+    columns = (Column(state.replace(" ", "\n"), justify="right", no_wrap=True) for state in report.states)
     reached = Table(Column("cases that\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
     for result in results:
-        reached.add_row(Text(result.arch), *(str(result.reached.get(state, "-")) for state in STATES))
+        reached.add_row(Text(result.arch), *(str(result.reached.get(state, "-")) for state in report.states))
     console.print(reached)
     for line in (*describe_known(report), *describe_notes(report)):
         console.out(line)

@@ -1,26 +1,13 @@
 """A case and its outcome as plain text."""
 
-import re
-
 from kvcheck.cases.case import Case
-from kvcheck.cases.ops import Decode, Op
 from kvcheck.cases.outcome import Outcome, Status, Tally
-from kvcheck.report.picture import LEGEND, histories, picture
-from kvcheck.report.run import Entry, Report
+from kvcheck.cases.picture import Picture
+from kvcheck.findings.finding import Finding
+from kvcheck.oracle.choice import OracleKind
+from kvcheck.report.contents import Entry, Report
 
-
-def describe_op(op: Op) -> str:
-    if not isinstance(op, Decode):
-        shown = {name: value for name, value in vars(op).items() if value is not None or name == "seq"}
-        fields = [
-            f"{name}={'all' if value is None else value}" for name, value in shown.items() if value or name != "cut"
-        ]
-        return " ".join((op.name, *fields))
-    feeds = []
-    for feed in op.feeds:
-        tokens = list(feed.tokens) if len(feed.tokens) <= 6 else f"{len(feed.tokens)} tokens"
-        feeds.append(f"seq={','.join(map(str, feed.seqs))} {tokens}" + f" from {feed.start}" * (feed.start is not None))
-    return "decode " + "; ".join(feeds) + " interleaved" * op.interleave + f" logits={op.logits}" * (op.logits != "all")
+_WIDEST = 64
 
 
 def worst_error(tally: Tally) -> str:
@@ -40,25 +27,34 @@ def describe_steps(outcome: Outcome) -> list[str]:
             remark = {Status.ACCEPTED: "", Status.FAILED: "  <- fails"}.get(
                 step.status, f"  ({step.status}: {step.note})"
             )
-            lines.append(f"{'probe' if step.probe else number:>5}  {describe_op(step.op)}{remark}")
+            lines.append(f"{'probe' if step.probe else number:>5}  {step.op}{remark}")
     return lines
 
 
-def describe_failure(case: Case, outcome: Outcome) -> str:
-    failure = outcome.failure
-    assert failure is not None
-    states = list(histories(case, outcome))
-    drawn = [f"{'':7}{line}" for line in picture(states[-1])] if states else []
-    if any(re.search(r"[~\d]", line[16:]) for line in drawn[1:]):
-        drawn.append(f"{'':16}({LEGEND})")
-    lines = [f"{failure.kind} in {describe_setup(case)}", *describe_steps(outcome), *drawn, failure.message]
-    return "\n".join(lines + [failure.explanation] * bool(failure.explanation))
+def describe_failure(finding: Finding) -> str:
+    failure, drawn = finding.failure, _drawn(finding.pictures[-1]) if finding.pictures else []
+    lines = [f"{failure.kind} in {describe_setup(finding.case)}", *describe_steps(finding.outcome)]
+    return "\n".join(filter(None, (*lines, *(f"{'':7}{line}" for line in drawn), failure.message, failure.explanation)))
+
+
+def _drawn(picture: Picture) -> list[str]:
+    """A line for each lane, under a ruler. Of a long one, only the end."""
+    end = max((pos + 1 for lane in picture.values() for pos in lane), default=0)
+    shown = range(-(-max(end - _WIDEST, 0) // 5) * 5, end)
+    lines = {"position": "".join(f"{pos:<5}" for pos in shown[::5]).rstrip()}
+    lines |= {
+        name: "".join(lane[pos].letter if pos in lane else "." for pos in shown) for name, lane in picture.items()
+    }
+    odd = {mark.letter: mark.meaning for lane in picture.values() for mark in lane.values() if mark.letter != "#"}
+    if odd:
+        lines[""] = f"({'   '.join(f'{letter} {meaning}' for letter, meaning in odd.items())})"
+    return [f"{name:<8} {line}" for name, line in lines.items()] if end else []
 
 
 def describe_entry(entry: Entry) -> str:
     extras = {"also in": ", ".join(entry.archs[1:]), "replay": entry.replay, "without kvcheck": entry.standalone}
     lines = (f"{name}: {text}" for name, text in extras.items() if text)
-    return "\n".join((describe_failure(entry.finding.case, entry.finding.outcome), *lines))
+    return "\n".join((describe_failure(entry.finding), *lines))
 
 
 def describe_known(report: Report) -> list[str]:
@@ -80,6 +76,6 @@ def describe_notes(report: Report) -> list[str]:
         for cache_type, faults in result.blunt.items():
             blunt.setdefault(f"{cache_type} is too blunt to show {', or '.join(faults)}", []).append(result.arch)
     lines += [f"{', '.join(archs)}: {text}" for text, archs in blunt.items()]
-    if weaker := [result.arch for result in report.results if result.oracle != "exact"]:
+    if weaker := [result.arch for result in report.results if result.oracle is not OracleKind.EXACT]:
         lines.append(f"judged by self-replay, which is weaker than the exact oracle: {', '.join(weaker)}")
     return lines + ["interrupted: these are the results so far"] * report.interrupted

@@ -25,6 +25,11 @@ class TargetChoice:
     backend: str = "cpu"
     lib: str | None = None
 
+    def prepare(self) -> None:
+        """Do the slow part of `make` that is safe before a fork."""
+        if self.name.lower() == "llama.cpp":
+            self.make()  # it reads the header, and loads no library
+
     def make(self) -> Target:
         name = self.name.lower()
         if self.lib is not None and name != "llama.cpp":
@@ -59,3 +64,10 @@ def _check(found: object, name: str) -> Target:
         missing = [part for part in ("name", "capabilities", "open") if not hasattr(found, part)]
         raise UsageError(f"{name} is not a target: it lacks {', '.join(missing)}")
     return found
+
+
+def as_target(target: Target | TargetChoice | str) -> Target:
+    """From a name, a class or an object."""
+    if isinstance(target, str | TargetChoice):
+        return (TargetChoice(target) if isinstance(target, str) else target).make()
+    return _check(target() if isinstance(target, type) else target, repr(target))

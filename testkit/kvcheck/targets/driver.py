@@ -2,20 +2,9 @@
 
 from typing import Any
 
-from kvcheck.cases.ops import (
-    Clear,
-    Decode,
-    Load,
-    Op,
-    Save,
-    SeqAdd,
-    SeqCp,
-    SeqDiv,
-    SeqKeep,
-    SeqRm,
-    batch_order,
-    wants_logits,
-)
+from kvcheck.cases.decode import Decode
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import Clear, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.errors import UsageError
 from kvcheck.oracle.history import History
 from kvcheck.targets.protocol import Capabilities, Session
@@ -29,12 +18,12 @@ def batch_of(history: History, op: Decode) -> Batch:
     for feed in op.feeds:
         starts.append(following.get(feed.seqs[0], 0) if feed.start is None else feed.start)
         following.update(dict.fromkeys(feed.seqs, starts[-1] + len(feed.tokens)))
-    order = batch_order(op)
+    order = op.order()
     return Batch(
         tokens=[op.feeds[i].tokens[j] for i, j in order],
         seqs=[op.feeds[i].seqs for i, _ in order],
         positions=[starts[i] + j for i, j in order],
-        logits=[wants_logits(op, i, j) for i, j in order],
+        logits=[op.wants_logits(i, j) for i, j in order],
     )
 
 
@@ -48,7 +37,7 @@ class Driver:
         self._session = session
         self._snapshots: dict[int, Any] = {}
 
-    def send(self, history: History, op: Op) -> Any:
+    def send(self, history: History, op: Operation) -> Any:
         """A decode returns its logits."""
         session = self._session
         match op:

@@ -8,7 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 from numpy.typing import ArrayLike
 
 from kvcheck.cases.case import Case, ContextOptions
-from kvcheck.cases.ops import OPS, Op
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import OPS
 from kvcheck.cases.outcome import Outcome
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.contract import Verdict
@@ -24,13 +25,13 @@ class CannotShift(Refused):
 @dataclass(frozen=True)
 class Rule:
     text: str
-    applies: Callable[[History, Op, Verdict], bool]
+    applies: Callable[[History, Any, Verdict], bool]
     """Given the history before an operation, the operation, and the contract's verdict on it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    ops: Collection[str] = tuple(OPS)
+    ops: Collection[str] = OPS
     """The operations that the session has, by their names in a case file."""
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The values to draw for each context option. Repeat a value to make it likelier. Others keep their defaults."""
@@ -48,7 +49,7 @@ class Capabilities:
     shares_arithmetic: bool = False
     """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
 
-    def objection(self, history: History, op: Op, verdict: Verdict, *, strict: bool = False) -> str | None:
+    def objection(self, history: History, op: Operation, verdict: Verdict, *, strict: bool = False) -> str | None:
         """Why this operation must not be sent, if it must not."""
         if op.name not in self.ops:
             return f"the target has no {op.name}"

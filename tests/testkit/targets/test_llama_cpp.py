@@ -6,15 +6,15 @@ import pytest
 
 import kvcheck
 from kvcheck import Case, ContextOptions, Decode, Feed, Load, Save, SeqAdd, SeqCp, SeqRm, Status
-from kvcheck.fuzz.runner import Runner
 from kvcheck.targets.choice import TargetChoice
+from kvcheck.workers.pool import Pool
 
 pytestmark = pytest.mark.needs("llama.cpp")
 
 
 @pytest.fixture(scope="module")
 def run():
-    with Runner(TargetChoice("llama.cpp")) as runner:
+    with Pool(TargetChoice("llama.cpp")) as runner:
         yield lambda arch, *ops, strict=False, **options: runner.run(
             Case(arch, ops, context=ContextOptions(**options), strict=strict)
         )

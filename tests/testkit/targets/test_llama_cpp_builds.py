@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import kvcheck
-from kvcheck.targets.llama_cpp.binding import read_header
-from kvcheck.targets.llama_cpp.locate import Build, find_build
-from kvcheck.targets.llama_cpp.version import build_version
+from kvcheck.native.binding import read_header
+from kvcheck.native.build import Build, find_build
+from kvcheck.native.version import build_version
 
 SITE = "lib/python3.12/site-packages"
 

@@ -8,9 +8,9 @@ import pytest
 
 import kvcheck
 from kvcheck import Case, ContextOptions, Decode, Feed, Kind, Load, Save, SeqAdd, SeqCp, SeqKeep, SeqRm
-from kvcheck.fuzz.known import load_known
-from kvcheck.fuzz.runner import Runner
+from kvcheck.findings.known import load_known
 from kvcheck.targets.choice import TargetChoice
+from kvcheck.workers.pool import Pool
 
 pytestmark = pytest.mark.needs("llama.cpp")
 
@@ -21,7 +21,7 @@ KNOWN = ROOT / "known" / "llama.cpp-9222.toml"
 
 @pytest.fixture(scope="module")
 def runner():
-    with Runner(TargetChoice("llama.cpp")) as runner:
+    with Pool(TargetChoice("llama.cpp")) as runner:
         yield runner
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import kvcheck
 from kvcheck import Kind, Status
-from kvcheck.fuzz.known import load_known
+from kvcheck.findings.known import load_known
 
 ROOT = Path(__file__).parents[3]
 TRANSFORMERS = pytest.param("transformers", marks=pytest.mark.needs("transformers"))

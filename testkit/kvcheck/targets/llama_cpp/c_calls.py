@@ -4,7 +4,9 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from kvcheck.cases.ops import Clear, Decode, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
+from kvcheck.cases.decode import Decode
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import Clear, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.oracle.history import History
 from kvcheck.targets.driver import batch_of
 from kvcheck.targets.llama_cpp.session import c_range
@@ -52,7 +54,7 @@ static double distance(const char * what, const float * got, const float * wante
 """Each goes into a program only if its name is called there."""
 
 
-def statements(history: History, op: Op, accepted: bool, context: str = "ctx") -> Iterator[str]:
+def statements(history: History, op: Operation, accepted: bool, context: str = "ctx") -> Iterator[str]:
     """Where a call can refuse, the program checks that it does so exactly if `accepted` is false."""
     memory = "mem" if context == "ctx" else f"llama_get_memory({context})"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported, UsageError
-from kvcheck.targets.llama_cpp.binding import header_code
+from kvcheck.native.binding import header_code
 
 GGML_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
 

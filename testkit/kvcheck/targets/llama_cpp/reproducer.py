@@ -8,16 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvcheck.cases.case import Case, ContextOptions
-from kvcheck.cases.ops import Decode, Op, Save, batch_order, seqs_named, wants_logits
-from kvcheck.cases.outcome import AFTER_A_REFUSAL, Failure, Kind, Outcome, Status
+from kvcheck.cases.decode import Decode
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import Save
+from kvcheck.cases.outcome import Kind, Outcome, Status
+from kvcheck.native.build import Build
+from kvcheck.oracle.choice import exact_model
 from kvcheck.oracle.contract import Duty, judge, pos_min_range
-from kvcheck.oracle.history import Entry, History
-from kvcheck.oracle.tolerance import Arithmetic, tolerance
+from kvcheck.oracle.history import Entry, History, Record, distinct_additions
+from kvcheck.oracle.reference import reference_logits
+from kvcheck.oracle.replay_plan import Planner, plain_options
+from kvcheck.oracle.tolerance import tolerance
 from kvcheck.targets.driver import batch_of
 from kvcheck.targets.llama_cpp.c_calls import DEFINITIONS, statements
 from kvcheck.targets.llama_cpp.interface import GGML_TYPES, Interface
-from kvcheck.targets.llama_cpp.locate import Build
-from kvcheck.targets.llama_cpp.witness import Witness
+from kvcheck.targets.protocol import Capabilities
+from kvengine.ext import HostArray
 
 _N_EXPECTED = 16
 _SPELLINGS: Mapping[str, Mapping[int, str]] = {
@@ -63,7 +69,7 @@ class Program:
     """If it has no failure, the program checks the last step in every way, and passes."""
     version: str
     interface: Interface
-    arithmetic: Arithmetic
+    capabilities: Capabilities
     n_gpu_layers: int
 
     def save(self, folder: Path) -> None:
@@ -103,46 +109,50 @@ class Program:
         yield ""
         yield from calls
 
-    def _sent(self) -> list[Op]:
+    def _sent(self) -> list[Operation]:
         return [step.op for step in self.outcome.sent]
 
     def _calls(self) -> Iterator[str]:
         failure = self.outcome.failure
+        refused = failure is not None and failure.after_refusal
         before = after = History.empty(self.case.build_model(), self.case.context)
-        witness, last = Witness(before, exact=not self.case.self_replay), None
+        planner, model, last = Planner(self.case, self.capabilities.objection), exact_model(self.case), None
+        exact: dict[Record, HostArray] = {}
         for step in self.outcome.sent:
             before, verdict = after, judge(after, step.op)
-            accepted = step.status is Status.ACCEPTED or (step.status is Status.FAILED and _was_right(failure))
+            accepted = step.status is Status.ACCEPTED or (step.status is Status.FAILED and not refused)
             accepted &= verdict.duty is not Duty.MUST_REFUSE
             yield from statements(before, step.op, accepted)
             after, last = verdict.after if accepted else before, step.op if accepted else None
-            if isinstance(last, Decode):
-                witness.decoded(before, last, after)
+            for past, new in distinct_additions(before, last, after) if isinstance(last, Decode) else ():
+                planner.plan(past, new)
+                if model:
+                    exact.update(zip((entry.record for entry in new), reference_logits(model, past, new), strict=True))
         if failure is None or failure.kind is Kind.WRONG_BOUNDS:
             yield from self._bounds(after)
         if isinstance(last, Decode) and (failure is None or failure.kind is Kind.WRONG_LOGITS):
-            yield from self._logits(before, last, after, witness)
+            yield from self._logits(before, last, after, planner, exact)
 
     def _bounds(self, history: History) -> Iterator[str]:
         yield ""
-        for seq in sorted({seq for op in self._sent() for seq in seqs_named(op)} & set(range(len(history.seqs)))):
+        for seq in sorted({seq for op in self._sent() for seq in op.ids()} & set(range(len(history.seqs)))):
             (first, last), lowest = pos_min_range(history, seq), f"llama_memory_seq_pos_min(mem, {seq})"
             yield f"CHECK(llama_memory_seq_pos_max(mem, {seq}) == {history.seqs[seq].next_pos - 1});"
             between = f"{lowest} == {first}" if first == last else f"{lowest} >= {first} && {lowest} <= {last}"
             yield f"CHECK({between});"
 
-    def _logits(self, before: History, op: Decode, after: History, witness: Witness) -> Iterator[str]:
+    def _logits(
+        self, before: History, op: Decode, after: History, planner: Planner, exact: Mapping[Record, HostArray]
+    ) -> Iterator[str]:
         if (found := self._row(before, op, after)) is None:
             return
         row, seq, entry = found
-        allowed = f"{tolerance(after, after.seqs[seq], self.arithmetic):.2g}"
-        route = witness.route(entry.record)
-        n_tokens = sum(len(each.feeds[0].tokens) for each in route.ops if isinstance(each, Decode))
-        n_ctx = max(n_tokens, self.case.context.n_ctx)
-        plain = ContextOptions(n_ctx=n_ctx, n_ubatch=min(n_ctx, 512), n_seq_max=1, swa_full=True)
+        allowed = f"{tolerance(after, after.seqs[seq], self.capabilities.arithmetic):.2g}"
+        route = planner.route(entry.record)
+        plain = plain_options(self.case, route.ops)
         repeats = _repeats(self._sent(), route.ops) and self.case.context == ContextOptions()
         yield f"const float * logits = llama_get_logits_ith(ctx, {row}); // sequence {seq}, position {entry.pos}"
-        if not repeats or not witness.logits:
+        if not repeats or not exact:
             how = "decodes, removals and shifts" if route.earlier else "one batch"
             yield f"\n// The same history by a simpler route: {how} of one sequence, in a fresh context."
             fields, simpler = (self.interface.context_fields(options) for options in (self.case.context, plain))
@@ -152,9 +162,9 @@ class Program:
                 yield from statements(History.empty(before.model, plain), each, True, "fresh")
             wanted = f"llama_get_logits_ith(fresh, -1), {before.model.n_vocab}"
             yield f'CHECK(distance("the fresh context", logits, {wanted}) <= {allowed});'
-        if witness.logits and (repeats or route.earlier):  # a route that has edits could share the fault
+        if exact and (repeats or route.earlier):  # a route that has edits could share the fault
             yield f"\n// The first {_N_EXPECTED} logits, as kvcheck's float64 reference implementation computes them."
-            values = witness.logits[entry.record][:_N_EXPECTED]
+            values = exact[entry.record][:_N_EXPECTED]
             line = f"const float expected[] = {{{', '.join(f'{value:.8g}' for value in values)}}};"
             yield from textwrap.wrap(line, 112, subsequent_indent="    ")
             yield f'CHECK(distance("the reference", logits, expected, {len(values)}) <= {allowed});'
@@ -162,7 +172,7 @@ class Program:
     def _row(self, before: History, op: Decode, after: History) -> tuple[int, int, Entry] | None:
         """The row that was wrong, or else the last; with its sequence and token."""
         positions, failure = batch_of(before, op).positions or (), self.outcome.failure
-        places = [(row, op.feeds[i].seqs) for row, (i, j) in enumerate(batch_order(op)) if wants_logits(op, i, j)]
+        places = [(row, op.feeds[i].seqs) for row, (i, j) in enumerate(op.order()) if op.wants_logits(i, j)]
         rows = [(row, seq, positions[row]) for row, seqs in places for seq in seqs]
         named = [each for each in rows if failure and each[1:] == (failure.seq, failure.pos)]
         if not rows:
@@ -180,14 +190,9 @@ def command(build: Build, case: Case) -> str:
     return f"cc repro.c {shlex.join(flags)} -lllama -lggml -lm -o repro && {shlex.join(run)}"
 
 
-def _was_right(failure: Failure | None) -> bool:
-    """Whether the step that failed should be taken as accepted. One refusal is allowed, but left wrong bounds."""
-    return failure is None or AFTER_A_REFUSAL not in failure.message
-
-
-def _repeats(sent: list[Op], route: tuple[Op, ...]) -> bool:
+def _repeats(sent: list[Operation], route: tuple[Operation, ...]) -> bool:
     """Whether the route is, call for call, of the kinds that the case made on one sequence."""
-    alone = len({seq for op in sent for seq in seqs_named(op)}) == 1
+    alone = len({seq for op in sent for seq in op.ids()}) == 1
     return alone and [op.name for op in sent] == [op.name for op in route]
 
 

@@ -1,6 +1,8 @@
 """Where llama.cpp's own rules differ from the contract. docs/target-llama-cpp.md gives the source of each."""
 
-from kvcheck.cases.ops import Decode, Load, Op, SeqAdd, SeqCp, SeqDiv, SeqRm, seqs_named
+from kvcheck.cases.decode import Decode
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import Load, SeqCp, SeqRm, Shift
 from kvcheck.oracle.contract import Duty, Verdict, room
 from kvcheck.oracle.history import History, within
 from kvcheck.targets.driver import batch_of
@@ -12,21 +14,21 @@ def _one_stream(history: History) -> bool:
     return history.options.kv_unified or len(history.seqs) == 1
 
 
-def _unknown_seq(history: History, op: Op) -> bool:
-    return not all(0 <= seq < len(history.seqs) for seq in seqs_named(op))
+def _unknown_seq(history: History, op: Operation) -> bool:
+    return not all(0 <= seq < len(history.seqs) for seq in op.ids())
 
 
-def _invalid_call(history: History, op: Op, verdict: Verdict) -> bool:
+def _invalid_call(history: History, op: Operation, verdict: Verdict) -> bool:
     if isinstance(op, Load):  # it can refuse a damaged snapshot
         return _unknown_seq(history, op) or isinstance(history.slots[op.slot], tuple) != (op.seq is None)
     return not isinstance(op, Decode) and verdict.duty is Duty.MUST_REFUSE
 
 
-def _batch_too_long(history: History, op: Op, verdict: Verdict) -> bool:
+def _batch_too_long(history: History, op: Operation, verdict: Verdict) -> bool:
     return isinstance(op, Decode) and sum(len(feed.tokens) for feed in op.feeds) > history.options.n_ctx
 
 
-def _couples_strangers(history: History, op: Op, verdict: Verdict) -> bool:
+def _couples_strangers(history: History, op: Operation, verdict: Verdict) -> bool:
     """llama_decode compares only the bounds of the sequences."""
     if not isinstance(op, Decode) or _unknown_seq(history, op):
         return False
@@ -34,12 +36,12 @@ def _couples_strangers(history: History, op: Op, verdict: Verdict) -> bool:
     return any(len({s.entries for s in group}) > 1 and len({s.next_pos for s in group}) == 1 for group in groups)
 
 
-def _copies_range_across(history: History, op: Op, verdict: Verdict) -> bool:
+def _copies_range_across(history: History, op: Operation, verdict: Verdict) -> bool:
     across = bool(history.model.memory_spec.attention) and not _one_stream(history)
     return isinstance(op, SeqCp) and op.src != op.dst and across and bool(op.p0 or op.p1 is not None)
 
 
-def _trims_by_copy(history: History, op: Op, verdict: Verdict) -> bool:
+def _trims_by_copy(history: History, op: Operation, verdict: Verdict) -> bool:
     return isinstance(op, SeqCp) and op.src == op.dst and verdict.after.seqs[op.dst] != history.seqs[op.src]
 
 
@@ -52,8 +54,8 @@ PRECONDITIONS = (
 )
 
 
-def _moves_shared(history: History, op: Op, verdict: Verdict) -> bool:
-    if not isinstance(op, SeqAdd | SeqDiv):
+def _moves_shared(history: History, op: Operation, verdict: Verdict) -> bool:
+    if not isinstance(op, Shift):
         return False
     # A recurrent cell stands for a sequence's last token alone.
     cells = slice(None) if history.model.memory_spec.attention and _one_stream(history) else slice(-1, None)
@@ -64,24 +66,24 @@ def _moves_shared(history: History, op: Op, verdict: Verdict) -> bool:
     return any(record in moved for other in others for record, _ in other.entries[cells])
 
 
-def _copies_earlier_state(history: History, op: Op, verdict: Verdict) -> bool:
+def _copies_earlier_state(history: History, op: Operation, verdict: Verdict) -> bool:
     if not isinstance(op, SeqCp) or not history.model.memory_spec.states:
         return False
     return history.seqs[op.src].entries[-1:] != verdict.after.seqs[op.dst].entries[-1:]
 
 
-def _fails_over_tokens(history: History, op: Op, verdict: Verdict) -> bool:
+def _fails_over_tokens(history: History, op: Operation, verdict: Verdict) -> bool:
     if not isinstance(op, Load) or not any(op.seq in (None, seq) for seq in history.live()):
         return False
     bounded = op.seq is not None and bool(history.model.memory_spec.attention)
-    return bool(op.cut) or (bounded and room(verdict.after, seqs_named(op)) < 0)
+    return bool(op.cut) or (bounded and room(verdict.after, op.ids()) < 0)
 
 
-def _unchecked_batch(history: History, op: Op, verdict: Verdict) -> bool:
+def _unchecked_batch(history: History, op: Operation, verdict: Verdict) -> bool:
     if not isinstance(op, Decode):
         return False
     any_id = history.options.kv_unified and not history.model.memory_spec.states
-    if any_id and max(seqs_named(op)) >= len(history.seqs):
+    if any_id and max(op.ids()) >= len(history.seqs):
         return True
     if verdict.duty is not Duty.MUST_REFUSE:
         return False
@@ -90,7 +92,7 @@ def _unchecked_batch(history: History, op: Op, verdict: Verdict) -> bool:
     )
 
 
-def _jumps_forward(history: History, op: Op, verdict: Verdict) -> bool:
+def _jumps_forward(history: History, op: Operation, verdict: Verdict) -> bool:
     """No exact architecture has M-RoPE, and the memory spec of another does not say."""
     if not isinstance(op, Decode) or isinstance(history.model, Model) or _unknown_seq(history, op):
         return False
@@ -106,11 +108,11 @@ QUIRKS = (
 )
 
 
-def _partial_removal(history: History, op: Op, verdict: Verdict) -> bool:
+def _partial_removal(history: History, op: Operation, verdict: Verdict) -> bool:
     return isinstance(op, SeqRm) and bool(history.model.memory_spec.states) and bool(op.p0 or op.p1 is not None)
 
 
-def _shares_tokens(history: History, op: Op, verdict: Verdict) -> bool:
+def _shares_tokens(history: History, op: Operation, verdict: Verdict) -> bool:
     spec = history.model.memory_spec
     plain = _one_stream(history) and not spec.states and not spec.windows
     return isinstance(op, Decode) and not plain and any(len(feed.seqs) > 1 for feed in op.feeds)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvcheck.errors import Unsupported
-from kvcheck.targets.llama_cpp.binding import Library
+from kvcheck.native.binding import Library
 from kvcheck.targets.protocol import CannotShift
 from kvengine import Batch, Refused
 from kvengine.ext import HostArray

@@ -10,15 +10,16 @@ from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.models.catalogue import AnyModel
+from kvcheck.native.binding import Library, read_header
+from kvcheck.native.build import find_build
+from kvcheck.native.version import build_version
 from kvcheck.oracle.tolerance import Arithmetic
-from kvcheck.targets.llama_cpp.binding import Library, read_header
 from kvcheck.targets.llama_cpp.interface import Interface
-from kvcheck.targets.llama_cpp.locate import find_build
 from kvcheck.targets.llama_cpp.reproducer import Program, command
 from kvcheck.targets.llama_cpp.rules import PRECONDITIONS, QUIRKS, REFUSALS
 from kvcheck.targets.llama_cpp.session import LlamaCppSession
-from kvcheck.targets.llama_cpp.version import build_version
 from kvcheck.targets.protocol import Capabilities
+from kvcheck.targets.setup import suited
 from kvengine import Blueprint, Model
 
 _MOST_MODELS = 32
@@ -84,8 +85,9 @@ class LlamaCppTarget:
         return LlamaCppSession(self._library, self._loaded(model, self._offloaded(options)), model.n_vocab, fields)
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
-        arithmetic = self.capabilities(case.build_model(), case.context).arithmetic
-        Program(case, outcome, self.version, self._interface, arithmetic, self._offloaded(case.context)).save(folder)
+        case = suited(case, self)
+        capabilities = self.capabilities(case.build_model(), case.context)
+        Program(case, outcome, self.version, self._interface, capabilities, self._offloaded(case.context)).save(folder)
         return command(self.build, case)
 
     def _offloaded(self, options: ContextOptions) -> int:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from kvcheck.cases.case import ContextOptions
-from kvcheck.cases.ops import Decode, Op
+from kvcheck.cases.decode import Decode
+from kvcheck.cases.operation import Operation
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.contract import Verdict
@@ -16,12 +17,12 @@ from kvcheck.targets.transformers.loading import loaded
 from kvcheck.targets.transformers.session import TransformersSession
 
 
-def _may_be_padded(history: History, op: Op, verdict: Verdict) -> bool:
+def _may_be_padded(history: History, op: Operation, verdict: Verdict) -> bool:
     options = history.options
     return isinstance(op, Decode) and options.cache == "static" and options.kv_unified and options.n_seq_max > 1
 
 
-def _pads_static_alibi(history: History, op: Op, verdict: Verdict) -> bool:
+def _pads_static_alibi(history: History, op: Operation, verdict: Verdict) -> bool:
     new = [after for before, after in zip(history.seqs, verdict.after.seqs, strict=True) if not before.entries]
     return _may_be_padded(history, op, verdict) and len({len(sequence.entries) for sequence in new} - {0}) > 1
 

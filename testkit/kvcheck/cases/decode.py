@@ -1,0 +1,120 @@
+"""The operation that feeds tokens, and returns logits."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+import msgspec
+
+from kvcheck.cases.fields import Flag, Number, NumberOrNull, Table, Text, read_fields, read_table, read_value
+from kvcheck.cases.operation import Batching, Operation
+from kvcheck.errors import CaseError
+
+_Tokens = Annotated[tuple[Number, ...], msgspec.Meta(min_length=1), "a list of one or more whole numbers of 32 bits"]
+_Logits = Annotated[Literal["all", "last", "none"], '"all", "last" or "none"']
+
+
+class Feed(NamedTuple):
+    """Tokens for one sequence, or for several at once."""
+
+    seqs: tuple[int, ...]
+    tokens: tuple[int, ...]
+    start: int | None = None
+    """The first position. None continues the sequence."""
+
+
+@dataclass(frozen=True)
+class _Typed:
+    tokens: Table
+    start: Table = field(default_factory=dict)
+    logits: Text = "all"
+    interleave: Flag = False
+
+
+@dataclass(frozen=True)
+class Decode(Operation):
+    name: ClassVar[str] = "decode"
+    feeds: tuple[Feed, ...]
+    logits: _Logits = "all"
+    interleave: bool = False
+    """Order the batch by turns instead of feed by feed. It has no effect if two feeds share a sequence."""
+
+    def order(self) -> list[tuple[int, int]]:
+        """The batch's tokens, each as its feed's index and its index in that feed."""
+        order = [(i, j) for i, feed in enumerate(self.feeds) for j in range(len(feed.tokens))]
+        return sorted(order, key=lambda place: place[1]) if self.interleave and self._disjoint() else order
+
+    def wants_logits(self, feed: int, index: int) -> bool:
+        return self.logits == "all" or (self.logits == "last" and index == len(self.feeds[feed].tokens) - 1)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        typed = read_fields(_Typed, data, cls.name)
+        starts, feeds = read_table(typed.start, '"start"', typed.tokens), []
+        for key, tokens in typed.tokens.items():
+            try:
+                seqs = tuple(dict.fromkeys(read_value(int(seq), Number, "") for seq in key.split(",")))
+            except ValueError:
+                raise CaseError(f'the keys of "tokens" are sequence ids, as in "0" or "0,1", not {key!r}') from None
+            start = read_value(starts.get(key), NumberOrNull, '"start"')
+            feeds.append(Feed(seqs, read_value(tokens, _Tokens, f"the tokens of sequence {key}"), start))
+        return cls(tuple(feeds), read_value(typed.logits.lower(), _Logits, '"logits"'), typed.interleave)
+
+    def to_json(self) -> dict[str, Any]:
+        feeds = {",".join(map(str, feed.seqs)): feed for feed in self.feeds}
+        starts = {key: feed.start for key, feed in feeds.items() if feed.start is not None}
+        data = {"tokens": {key: list(feed.tokens) for key, feed in feeds.items()}, "start": starts, **super().to_json()}
+        return {key: value for key, value in data.items() if value and key != "feeds"}
+
+    def __str__(self) -> str:
+        feeds = "; ".join(
+            f"seq={','.join(map(str, seqs))} {list(tokens) if len(tokens) <= 6 else f'{len(tokens)} tokens'}"
+            + f" from {start}" * (start is not None)
+            for seqs, tokens, start in self.feeds
+        )
+        return f"decode {feeds}" + " interleaved" * self.interleave + f" logits={self.logits}" * (self.logits != "all")
+
+    @classmethod
+    def labels(cls) -> tuple[str, ...]:
+        return ("shared decode",)
+
+    def label(self) -> str | None:
+        return self.labels()[0] if any(len(feed.seqs) > 1 for feed in self.feeds) else None
+
+    def ids(self) -> list[int]:
+        return [seq for feed in self.feeds for seq in feed.seqs]
+
+    def renamed(self, ids: Mapping[int, int]) -> Self:
+        feeds = (feed._replace(seqs=tuple(sorted({ids.get(seq, seq) for seq in feed.seqs}))) for feed in self.feeds)
+        return replace(self, feeds=tuple(feeds))
+
+    def mistake(self, made: Collection[str | None]) -> str | None:
+        distinct = 0 < len({feed.seqs for feed in self.feeds}) == len(self.feeds)
+        return None if distinct else 'needs one or more keys in "tokens", each for different sequences'
+
+    def size(self) -> tuple[int, int, int, int]:
+        return (
+            sum(len(feed.tokens) * len(feed.seqs) + (feed.start is not None) for feed in self.feeds),
+            self.logits != "all" or self.interleave,
+            sum(self.ids()),
+            sum(token != i for feed in self.feeds for i, token in enumerate(feed.tokens, 1)),
+        )
+
+    def simpler(self) -> Iterator[Self]:
+        yield replace(self, logits="all", interleave=False)
+        counting = (feed._replace(tokens=tuple(range(1, len(feed.tokens) + 1))) for feed in self.feeds)
+        yield replace(self, feeds=tuple(counting))
+
+    def unbatched(self, batching: Batching) -> Iterator["Decode"]:
+        if batching is Batching.MULTI_SEQUENCE:
+            yield from (Decode((feed,), self.logits) for feed in self.feeds)
+        elif not self._disjoint() and len(self.feeds) > 1:
+            yield from (single for feed in self.feeds for single in Decode((feed,), self.logits).unbatched(batching))
+        else:
+            for j in range(max(len(feed.tokens) for feed in self.feeds)):
+                going = [(i, feed) for i, feed in enumerate(self.feeds) if j < len(feed.tokens)]
+                feeds = tuple(Feed(feed.seqs, feed.tokens[j : j + 1], None if j else feed.start) for _, feed in going)
+                yield Decode(feeds, "all" if any(self.wants_logits(i, j) for i, _ in going) else "none")
+
+    def _disjoint(self) -> bool:
+        return len(set(self.ids())) == len(self.ids())

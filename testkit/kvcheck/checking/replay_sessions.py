@@ -1,0 +1,106 @@
+"""The further sessions of a target that the self-replay oracle asks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kvcheck.cases.case import Case, ContextOptions
+from kvcheck.cases.decode import Decode
+from kvcheck.cases.operation import Operation
+from kvcheck.errors import Unsupported, UsageError
+from kvcheck.oracle import history
+from kvcheck.oracle.history import Entry, History, Record
+from kvcheck.oracle.replay_plan import Planner, Script, decode_of, moved, plain_options
+from kvcheck.oracle.tolerance import relative_errors, tolerance
+from kvcheck.targets.driver import Driver
+from kvcheck.targets.protocol import Target
+from kvengine.ext import HostArray
+
+_SHORT = 96
+"""A history of one decode up to this long is computed afresh. Others continue a session, so the cost stays linear."""
+_FAR = 2039
+"""A position that cases hardly reach. It is prime, so that it starts no block of any size."""
+
+
+class ReplaySessions:
+    def __init__(self, target: Target, case: Case) -> None:
+        self._target = target
+        self._model = case.build_model()
+        self._case = case
+        self._empty = History.empty(self._model, plain_options(case))
+        self._capabilities = target.capabilities(self._model, self._empty.options)
+        self.planner = Planner(case, self._capabilities.objection, lambda: self._is_relative)
+        self._sessions: dict[Record, tuple[Driver, ContextOptions]] = {}
+        """By the token that each decoded last."""
+        self._cleanup = contextlib.ExitStack()
+
+    def run(self, script: Script, follows: Record | None, steps: Sequence[Operation]) -> HostArray:
+        with _as_reference():
+            if not script.earlier and script.run[0].pos == 0 and self._forward:
+                tokens = [entry.record.token for entry in script.run]
+                return self._checked(self._forward(tokens), len(tokens))
+            afresh = not steps or (not script.earlier and len(script.run) <= _SHORT)
+            driver, options = self._sessions.pop(follows) if follows in self._sessions else (None, self._case.context)
+            if driver is None or afresh or len(script.entries) > options.n_ctx:
+                if driver is not None:
+                    driver.close()
+                steps, options = script.ops, plain_options(self._case, script.ops)
+                driver = self._open(options)
+            self._sessions[script.run[-1].record] = driver, options
+            if len(self._sessions) > self._case.context.n_seq_max + 1:
+                self._sessions.pop(next(iter(self._sessions)))[0].close()
+            return self._send(driver, steps)
+
+    def close(self) -> None:
+        self._cleanup.close()
+        while self._sessions:
+            self._sessions.popitem()[1][0].close()
+
+    @functools.cached_property
+    def _is_relative(self) -> bool:
+        """It is measured, without any shift, since a config does not reliably say."""
+        near = [Entry(Record(i * 37 % self._model.n_vocab, i), i) for i in range(12)]
+        far = moved(near, _FAR)
+        if not self.planner.allows((), [decode_of(far)]):
+            return not self._model.memory_spec.attention
+        answers = []
+        for run in (near, far):
+            with _as_reference(), contextlib.closing(self._open(self._empty.options)) as driver:
+                answers.append(self._send(driver, [decode_of(run)]))
+        allowed = tolerance(self._empty, history.Sequence(peak=_FAR), self._capabilities.arithmetic)
+        return bool(relative_errors(*answers).max() <= allowed)
+
+    @functools.cached_property
+    def _forward(self) -> Callable[[Sequence[int]], ArrayLike] | None:
+        session = self._target.open(self._model, self._empty.options)
+        self._cleanup.callback(Driver(session, self._capabilities).close)
+        return getattr(session, "forward", None)
+
+    def _open(self, options: ContextOptions) -> Driver:
+        return Driver(self._target.open(self._model, options), self._capabilities)
+
+    def _send(self, driver: Driver, ops: Sequence[Operation]) -> HostArray:
+        """The logits of the last operation, a decode. Each decode names its start, so the driver needs no history."""
+        results = [driver.send(self._empty, op) for op in ops]
+        assert isinstance(ops[-1], Decode)
+        return self._checked(results[-1], len(ops[-1].feeds[0].tokens))
+
+    def _checked(self, logits: ArrayLike, n_rows: int) -> HostArray:
+        rows = np.array(logits, np.float64)
+        if rows.shape != (n_rows, self._model.n_vocab) or not np.isfinite(rows).all():
+            raise Unsupported("self-replay has no reference: its logits are not finite, or have the wrong shape")
+        return rows
+
+
+@contextlib.contextmanager
+def _as_reference() -> Iterator[None]:
+    """A reference that fails proves nothing about the case."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise Unsupported(f"self-replay has no reference: {type(error).__name__}: {error}") from error

@@ -1,0 +1,1 @@
+"""The diagnosis of wrong logits, and which faults a model can show."""

@@ -1,0 +1,1 @@
+"""Findings, their patterns, and known-findings files."""

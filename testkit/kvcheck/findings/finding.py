@@ -1,0 +1,24 @@
+"""A finding: a shrunk failure, and its pattern."""
+
+from dataclasses import dataclass, field
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.outcome import Failure, Outcome
+from kvcheck.cases.picture import Picture
+from kvcheck.findings.patterns import Pattern
+
+
+@dataclass(frozen=True)
+class Finding:
+    case: Case
+    outcome: Outcome
+    pattern: Pattern
+    n_ops_before: int = 0
+    """How many operations the search had checked when it first failed."""
+    pictures: tuple[Picture, ...] = field(default=(), repr=False)
+    """One for each step."""
+
+    @property
+    def failure(self) -> Failure:
+        assert self.outcome.failure is not None
+        return self.outcome.failure

@@ -1,0 +1,1 @@
+"""Drawing cases, from a seed or from Hypothesis."""

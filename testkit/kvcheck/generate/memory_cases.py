@@ -1,0 +1,75 @@
+"""Drawing a memory case, by stepping the history. No arithmetic is done."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kvcheck.cases.case import Case, ContextOptions, split_settings
+from kvcheck.cases.ops import Load, Op
+from kvcheck.errors import UsageError
+from kvcheck.generate.choices import Choices
+from kvcheck.generate.recipe import Recipe
+from kvcheck.generate.workloads import ALL_EDITS, EDITS, Move, Workloads
+from kvcheck.models.catalogue import hparam_draws
+from kvcheck.oracle.contract import Reason, judge
+from kvcheck.oracle.history import History
+from kvcheck.oracle.tolerance import MOST_SHIFTS
+from kvcheck.targets.protocol import Capabilities, Target
+from kvcheck.targets.setup import blank_case, option_draws
+from kvengine import ModelError, OptionError
+
+
+def draw_case(target: Target, recipe: Recipe, choices: Choices) -> Case:
+    """It stays inside the target's preconditions."""
+    case = draw_setup(target, recipe, choices)
+    history = History.empty(case.build_model(), case.context)
+    moves = MoveList(history, target.capabilities(history.model, case.context), recipe.strict)
+    # Swarm testing: a case with only some kinds of edit piles them up, and gets where an even mix does not.
+    swarm = [move for move, weight in EDITS if not choices.one_in(2) for _ in range(weight)]
+    choices.repeat(recipe.length, lambda each: moves.draw(each, swarm))
+    return replace(case, ops=tuple(moves.ops))
+
+
+def draw_setup(target: Target, recipe: Recipe, choices: Choices) -> Case:
+    """The model and the options, with no operations."""
+    blank = replace(blank_case(target, recipe.arch, recipe.fixed), strict=recipe.strict, self_replay=recipe.self_replay)
+    drawn = {
+        name: choices.pick(values[1:])
+        for name, values in hparam_draws(blank.build_model()).items()
+        if choices.one_in(3)
+    }
+    try:
+        model = (case := replace(blank, model={**drawn, **blank.model})).build_model()
+    except ModelError:  # the drawn values do not suit the given ones
+        model = (case := blank).build_model()
+    given = split_settings(recipe.fixed)[1]
+    options = {name: choices.pick(values) for name, values in option_draws(target, model).items()}
+    try:
+        return replace(case, context=ContextOptions(**options | given))
+    except OptionError as error:
+        if not given:
+            raise UsageError(f"in the adapter's Capabilities(options=...): {error}") from None
+        return case  # the drawn values do not suit the given ones
+
+
+class MoveList:
+    """Operations that follow on from a history."""
+
+    def __init__(self, history: History, capabilities: Capabilities, strict: bool) -> None:
+        self.ops: list[Op] = []
+        self._history, self._capabilities, self._strict = history, capabilities, strict
+
+    def draw(self, choices: Choices, edits: Sequence[Move] = ALL_EDITS) -> None:
+        move: Move = Workloads.decode
+        # As likely as a pick from `edits`, but it keeps its meaning while Hypothesis shrinks the choice of those.
+        if choices.below(5) >= 2 and (pick := choices.pick(ALL_EDITS)) and edits and self._history.live():
+            move = pick if pick in edits else choices.pick(edits)
+        for op in move(Workloads(self._history, choices)):
+            if isinstance(op, Load) and op.slot not in self._history.slots:
+                continue
+            verdict = judge(self._history, op)
+            overworn = any(sequence.n_shifts > MOST_SHIFTS for sequence in verdict.after.seqs)
+            if overworn or self._capabilities.objection(self._history, op, verdict, strict=self._strict):
+                continue
+            self.ops.append(op)
+            if verdict.reason not in (Reason.NO_ROOM, Reason.DEEP_REWIND):  # a guess; if wrong, later steps aim worse
+                self._history = verdict.after

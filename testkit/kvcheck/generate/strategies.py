@@ -1,0 +1,57 @@
+"""The generators as Hypothesis strategies. Hypothesis makes each choice, so it can shrink each."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from hypothesis import strategies as st
+
+from kvcheck.cases.ops import Op
+from kvcheck.checking.checker import Checker
+from kvcheck.generate.choices import Choices, SeededChoices
+from kvcheck.generate.memory_cases import MoveList
+
+T = TypeVar("T")
+
+_MOST_PARTS = 100
+"""Hypothesis gives up on an example with too many choices, so the rest of a longer case comes from a drawn seed."""
+_ATTEMPTS = 20
+
+
+class _DrawnChoices(Choices):
+    def __init__(self, draw: st.DrawFn) -> None:
+        self._draw = draw
+
+    def below(self, n: int) -> int:
+        return self._draw(st.integers(0, n - 1))
+
+    def repeat(self, most: int, part: Callable[[Choices], None]) -> None:
+        def another(choices: Choices) -> bool:
+            if going := choices.below(2 * most) > 0:
+                part(choices)
+            return going
+
+        if all(self._draw(drawn(another)) for _ in range(min(most, _MOST_PARTS))) and most > _MOST_PARTS:
+            SeededChoices(self.below(2**16)).repeat(most - _MOST_PARTS, part)
+
+
+@st.composite
+def drawn(draw: st.DrawFn, generator: Callable[[Choices], T]) -> T:
+    return generator(_DrawnChoices(draw))
+
+
+def moves(checker: Checker) -> st.SearchStrategy[list[Op]]:
+    """One operation, or a few that belong together, aimed at what the checker's memory holds when it is drawn."""
+
+    def move(choices: Choices) -> list[Op]:
+        moves = MoveList(checker.history, checker.capabilities, checker.case.strict)
+        for _ in range(_ATTEMPTS):
+            if not moves.ops:
+                moves.draw(choices)
+        return moves.ops
+
+    return drawn(move)
+
+
+def operations(checker: Checker) -> st.SearchStrategy[Op]:
+    """One operation that the checker's target can be sent next."""
+    return moves(checker).filter(bool).map(lambda ops: ops[0])

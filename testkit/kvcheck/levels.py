@@ -1,0 +1,66 @@
+"""What a level of testing brings: a generator, a checker, and a few aids. All that is above this file is shared."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvcheck.cases import shortcuts
+from kvcheck.cases.case import Case
+from kvcheck.cases.outcome import Outcome
+from kvcheck.cases.picture import Picture
+from kvcheck.checking import memory
+from kvcheck.checking.states import possible_states
+from kvcheck.explain.bluntness import hidden_faults
+from kvcheck.explain.pictures import pictures
+from kvcheck.generate.choices import Choices
+from kvcheck.generate.memory_cases import draw_case
+from kvcheck.generate.recipe import Recipe
+from kvcheck.targets.setup import blank_case
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What can be known of a search before any case runs."""
+
+    blank: Case
+    """With no operations, and only the settings that are not drawn."""
+    states: Sequence[str]
+    """Those that a case can reach."""
+    quirks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Level:
+    """The first argument of a function that takes `Any` is a target of this level."""
+
+    survey: Callable[[Any, Recipe], Survey]
+    """Raises if the architecture or a fixed value is not valid."""
+    draw: Callable[[Any, Recipe, Choices], Case]
+    run: Callable[[Any, Case, bool, memory.Watcher], Outcome]
+    """The flag asks for an explanation of wrong logits."""
+    shortcuts: Sequence[Callable[[Case], Iterable[Case]]]
+    """Ways to shrink a case, beyond those that any operation offers."""
+    pictures: Callable[[Case, Outcome], Iterable[Picture]]
+    """One for each step."""
+    hidden_faults: Callable[[Any, str, Mapping[str, Any]], dict[str, tuple[str, ...]]] = lambda *_: {}
+    """For an architecture and fixed settings, by cache type: the faults that rounding would hide."""
+
+
+def _survey_memory(target: Any, recipe: Recipe) -> Survey:
+    blank = blank_case(target, recipe.arch, recipe.fixed)
+    capabilities = target.capabilities(model := blank.build_model(), blank.context)
+    return Survey(blank, possible_states(model.memory_spec), tuple(rule.text for rule in capabilities.quirks))
+
+
+MEMORY = Level(
+    survey=_survey_memory,
+    draw=draw_case,
+    run=memory.run_memory_case,
+    shortcuts=(shortcuts.without_detours, shortcuts.fewer_tokens, shortcuts.merged_decodes),
+    pictures=pictures,
+    hidden_faults=hidden_faults,
+)
+
+
+def level_of(target: object) -> Level:
+    return MEMORY

@@ -1,0 +1,1 @@
+"""Long-tail models that transformers computes."""

@@ -1,0 +1,1 @@
+"""Finding and binding a llama.cpp build."""

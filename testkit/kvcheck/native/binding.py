@@ -1,0 +1,84 @@
+"""A cffi binding made from a build's own `llama.h`, since its structs change from one build to the next."""
+
+import contextlib
+import ctypes
+import functools
+import io
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any, cast
+
+import cffi
+import pcpp
+
+from kvcheck.errors import UsageError
+from kvcheck.native.build import Build
+
+_LOG_ERROR = 4
+
+
+def header_code(header: Path) -> str:
+    """Without comments. Strings are matched too, since one with a web address in it would look like a comment."""
+    text = header.read_text(encoding="utf-8-sig", errors="replace")
+    return re.sub(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', lambda match: match[1] or " ", text, flags=re.DOTALL)
+
+
+@functools.cache
+def read_header(header: Path) -> cffi.FFI:
+    """Needs no compiler, and none of ggml's headers: `llama.h` takes only enums and pointers from them."""
+    preprocessor = pcpp.Preprocessor()
+    preprocessor.line_directive = None
+    preprocessor.parse(re.sub(r"(?m)^\s*#\s*include.*$", "", header_code(header)))
+    output = io.StringIO()
+    preprocessor.write(output)
+    code = re.sub(r"\benum\s+gg(?:ml|uf)_\w+", "int", output.getvalue())
+    code = re.sub(r"=\s*GGML_\w+", "", code)  # values of enums that kvcheck does not use
+    pointers = sorted(set(re.findall(r"(?<!struct )\bgg(?:ml|uf)_\w+", re.sub(r"\s+", " ", code))))
+    ffi = cffi.FFI()
+    try:
+        ffi.cdef("".join(f"typedef void * {name};\n" for name in pointers) + code)
+    except (cffi.CDefError, cffi.FFIError) as error:
+        raise UsageError(f"{header} cannot be parsed: {error}") from None
+    return ffi
+
+
+class Library:
+    """The loaded library. Its functions and constants are attributes, under their C names."""
+
+    def __init__(self, build: Build, ffi: cffi.FFI) -> None:
+        self.ffi: Any = ffi
+        if sys.platform == "win32":
+            os.add_dll_directory(str(build.library.parent))
+        try:
+            self._lib = ffi.dlopen(str(build.library))
+        except OSError as error:
+            raise UsageError(f"{build.library} cannot be loaded: {error}") from None
+        if not hasattr(self._lib, "llama_get_memory"):
+            raise UsageError(f"{build.library} is older than the llama_memory interface, which kvcheck drives")
+        self.errors: list[str] = []
+        self._log = self.ffi.callback("void(int, const char *, void *)", self._on_log)
+        self.llama_log_set(self.ffi.cast("void *", cast(Any, self._log)), ffi.NULL)
+        _load_backends(build)
+        self.llama_backend_init()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lib, name)
+
+    @property
+    def first_error(self) -> str:
+        """Since `errors` was last cleared. Later ones only repeat that something failed."""
+        return next(iter(self.errors), "")
+
+    def _on_log(self, level: int, text: Any, user_data: Any) -> None:
+        if level == _LOG_ERROR:
+            self.errors.append(self.ffi.string(text).decode(errors="replace").strip())
+
+
+def _load_backends(build: Build) -> None:
+    """A build with GGML_BACKEND_DL has no backend until it is told to look for them."""
+    with contextlib.suppress(OSError, AttributeError):
+        ggml = ctypes.CDLL(str(build.ggml("ggml")))
+        if ggml.ggml_backend_reg_count() == 0:
+            ggml.ggml_backend_load_all_from_path(os.fsencode(build.library.parent))

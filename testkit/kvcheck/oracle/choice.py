@@ -1,0 +1,62 @@
+"""The two oracles that say what a decode's logits should be, and which of them judges a case."""
+
+import enum
+from collections.abc import Sequence
+from typing import Protocol
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.operation import Operation
+from kvcheck.errors import Unsupported
+from kvcheck.oracle.history import Entry, Record
+from kvcheck.oracle.reference import reference_logits
+from kvcheck.oracle.replay_plan import Planner, Script
+from kvengine import Model
+from kvengine.ext import HostArray
+
+
+class OracleKind(enum.StrEnum):
+    EXACT = "exact"
+    SELF_REPLAY = "self-replay"
+
+
+class Oracle(Protocol):
+    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
+        """A row for each new token of a sequence. Asked once for the tokens of every accepted decode, in order."""
+
+
+class Replayer(Protocol):
+    planner: Planner
+
+    def run(self, script: Script, follows: Record | None, steps: Sequence[Operation]) -> HostArray:
+        """The logits of the script's last decode. `steps` lead there from where the token `follows` was decoded."""
+
+
+class ExactOracle:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
+        return reference_logits(self.model, past, new)
+
+
+class SelfReplayOracle:
+    """It asks other sessions of the target, by a route that shares little with the case's own."""
+
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
+
+    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
+        script, steps = self._replayer.planner.plan(past, new)
+        return self._replayer.run(script, past[-1].record if past else None, steps)[-len(new) :]
+
+
+def exact_model(case: Case) -> Model | None:
+    """The model, if the exact oracle can judge the case."""
+    model = case.build_model()
+    return model if isinstance(model, Model) and not case.self_replay else None
+
+
+def oracle_for(case: Case, replayer: Replayer) -> Oracle:
+    if reason := getattr(case.build_model(), "unfit", None):
+        raise Unsupported(f"{case.build_model().arch} cannot be judged, as {reason}")
+    return ExactOracle(model) if (model := exact_model(case)) else SelfReplayOracle(replayer)

@@ -1,0 +1,1 @@
+"""The scheduled graph, as a list and as a picture."""

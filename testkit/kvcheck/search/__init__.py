@@ -1,0 +1,1 @@
+"""The search loop and the shrinker, for cases of any level."""

@@ -1,0 +1,82 @@
+"""Where cases run: in this process, or in one or more workers."""
+
+import queue
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.outcome import Kind, Outcome
+from kvcheck.errors import UsageError
+from kvcheck.targets.choice import TargetChoice, as_target
+from kvcheck.targets.protocol import Target
+from kvcheck.targets.setup import suited
+from kvcheck.workers.messages import Job, Run
+from kvcheck.workers.process import Worker
+
+TIMEOUT = 60.0
+_AHEAD = 8
+"""How many cases are queued for each further worker, so that a long one leaves none idle."""
+
+
+class Pool:
+    """Use it in a `with` block, which ends its workers. A target that says `isolated = True` always gets one."""
+
+    def __init__(self, target: Target | TargetChoice, *, jobs: int = 1, timeout: float = TIMEOUT) -> None:
+        self.target = as_target(target)
+        self._workers: list[Worker] = []
+        if jobs > 1 or getattr(self.target, "isolated", False):
+            if not isinstance(target, TargetChoice):
+                raise UsageError("to run in worker processes, a target must be named as 'module:attribute'")
+            self._workers = [Worker(target, timeout) for _ in range(jobs)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._outcomes: dict[str, Outcome] = {}
+        self._threads = ThreadPoolExecutor(jobs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+    def run(self, case: Case, *, explain: bool = False) -> Outcome:
+        return self._do(Run(suited(case, self.target), explain))[1]
+
+    def explained(self, case: Case, outcome: Outcome) -> Outcome:
+        """Wrong logits once more, with an explanation."""
+        if outcome.failure is None or outcome.failure.kind is not Kind.WRONG_LOGITS:
+            return outcome
+        again = self.run(case, explain=True)
+        return again if again.failure else outcome
+
+    def run_once(self, case: Case) -> Outcome:
+        """Remembers the outcome."""
+        if repr(case) not in self._outcomes:
+            self._outcomes[repr(case)] = self.run(case)
+        return self._outcomes[repr(case)]
+
+    def run_all(self, jobs: Iterable[Job]) -> Iterator[tuple[Case, Outcome]]:
+        """In order, whatever the number of workers."""
+        if not self._workers:
+            yield from map(self._do, jobs)
+            return
+        ahead: deque[Future[tuple[Case, Outcome]]] = deque()
+        for job in jobs:
+            ahead.append(self._threads.submit(self._do, job))
+            if len(ahead) > _AHEAD * (len(self._workers) - 1):
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+    def _do(self, job: Job) -> tuple[Case, Outcome]:
+        if not self._workers:
+            return job(self.target, lambda event: None)
+        worker = self._idle.get()
+        try:
+            return worker.run(job)
+        finally:
+            self._idle.put(worker)
