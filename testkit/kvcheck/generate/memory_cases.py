@@ -61,8 +61,8 @@ class MoveList:
     def draw(self, choices: Choices, edits: Sequence[Move] = ALL_EDITS) -> None:
         move: Move = Workloads.decode
         # As likely as a pick from `edits`, but it keeps its meaning while Hypothesis shrinks the choice of those.
-        if choices.below(5) >= 2 and (pick := choices.pick(ALL_EDITS)) and edits and self._history.live():
-            move = pick if pick in edits else choices.pick(edits)
+        if choices.below(5) >= 2 and edits and self._history.live():
+            move = pick if (pick := choices.pick(ALL_EDITS)) in edits else choices.pick(edits)
         for op in move(Workloads(self._history, choices)):
             if isinstance(op, Load) and op.slot not in self._history.slots:
                 continue

@@ -22,7 +22,7 @@ class _DrawnChoices(Choices):
         self._draw = draw
 
     def below(self, n: int) -> int:
-        return self._draw(st.integers(0, n - 1))
+        return self._draw(st.integers(0, max(n - 1, 1))) % n  # always a draw, so that later ones keep their places
 
     def repeat(self, most: int, part: Callable[[Choices], None]) -> None:
         def another(choices: Choices) -> bool:
