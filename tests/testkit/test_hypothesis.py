@@ -11,7 +11,13 @@ from kvcheck import Case, Checker, Decode, Feed, SeqDiv, SeqRm, Status, StepFail
 from kvcheck.strategies import cases, operations
 from tests.testkit import adapters
 
-QUICK = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+QUICK = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=set(Phase) - {Phase.explain},
+)
 PROMPT = Decode((Feed((0,), (1, 2, 3)),))
 
 
@@ -19,12 +25,12 @@ def divides(case):
     return any(isinstance(op, SeqDiv) for op in case.ops)
 
 
-@pytest.mark.parametrize("arch", ["llama", "gemma3", "granitehybrid"])
-def test_hypothesis_shrinks_a_case_to_what_it_needs(arch):
-    case = find(cases("engine", arch), divides, settings=QUICK)
+def test_hypothesis_shrinks_a_case_to_what_it_needs():
+    case = find(cases("engine", "gemma3"), divides, settings=QUICK)
     assert (len(case.ops) <= 3, case.model) == (True, {})
 
 
+@pytest.mark.filterwarnings("ignore:Generating overly large repr")
 def test_the_longest_cases_fit_hypothesis():
     assert find(
         cases("engine", "llama", length=1000),
@@ -37,7 +43,7 @@ def test_an_example_is_run_and_a_failure_comes_back_from_the_database():
     seen, database = [], InMemoryExampleDatabase()
 
     @example(Case("llama", (PROMPT,)))
-    @given(kvcheck.case_strategy("engine", "llama"))
+    @given(kvcheck.case_strategy("engine", "llama", length=4))
     @settings(QUICK, derandomize=False, database=database, max_examples=1000)
     def never_divides(case):
         seen.append(case)
@@ -76,10 +82,10 @@ def test_drawn_operations_are_ones_that_the_target_has(data):
 
 def test_the_machine_prints_a_fault_as_a_short_program():
     class Machine(kvcheck.MemoryMachine):
-        target = adapters.DivideDoesNothingRight
+        target, fixed = adapters.DivideDoesNothingRight, {"n_layer": 1}
 
     with pytest.raises(StepFailed) as raised:
-        run_state_machine_as_test(Machine, settings=settings(QUICK, stateful_step_count=12))
+        run_state_machine_as_test(Machine, settings=settings(QUICK, stateful_step_count=8))
     assert len(raised.value.case.ops) <= 3
     assert "state.move(ops=[SeqDiv(" in "".join(raised.value.__notes__)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from hypothesis import reject
 from hypothesis import strategies as st
 
 from kvcheck.cases.ops import Op
@@ -25,12 +26,13 @@ class _DrawnChoices(Choices):
         return self._draw(st.integers(0, max(n - 1, 1))) % n  # always a draw, so that later ones keep their places
 
     def repeat(self, most: int, part: Callable[[Choices], None]) -> None:
-        def another(choices: Choices) -> bool:
-            if going := choices.below(2 * most) > 0:
+        def perhaps(choices: Choices) -> None:
+            if choices.below(4):  # Hypothesis cannot cut out a long run of choices, but it can set them all to zero
                 part(choices)
-            return going
 
-        if all(self._draw(drawn(another)) for _ in range(min(most, _MOST_PARTS))) and most > _MOST_PARTS:
+        for _ in range(min(most, _MOST_PARTS)):
+            self._draw(drawn(perhaps))
+        if most > _MOST_PARTS:
             SeededChoices(self.below(2**16)).repeat(most - _MOST_PARTS, part)
 
 
@@ -40,13 +42,11 @@ def drawn(draw: st.DrawFn, generator: Callable[[Choices], T]) -> T:
 
 
 def moves(checker: Checker) -> st.SearchStrategy[list[Op]]:
-    """One operation, or a few that belong together, aimed at what the checker's memory holds when it is drawn."""
+    """A few operations that belong together, aimed at what the checker's memory holds now. It shrinks to none."""
 
     def move(choices: Choices) -> list[Op]:
         moves = MoveList(checker.history, checker.capabilities, checker.case.strict)
-        for _ in range(_ATTEMPTS):
-            if not moves.ops:
-                moves.draw(choices)
+        choices.repeat(1, moves.draw)
         return moves.ops
 
     return drawn(move)
@@ -54,4 +54,13 @@ def moves(checker: Checker) -> st.SearchStrategy[list[Op]]:
 
 def operations(checker: Checker) -> st.SearchStrategy[Op]:
     """One operation that the checker's target can be sent next."""
-    return moves(checker).filter(bool).map(lambda ops: ops[0])
+
+    def operation(choices: Choices) -> Op:
+        moves = MoveList(checker.history, checker.capabilities, checker.case.strict)
+        for _ in range(_ATTEMPTS):
+            moves.draw(choices)
+            if moves.ops:
+                return moves.ops[0]
+        reject()
+
+    return drawn(operation)

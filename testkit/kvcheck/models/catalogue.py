@@ -85,7 +85,9 @@ def open_model(path: Path, build: Build | None = None) -> AnyModel:
 
 def hparam_draws(model: AnyModel) -> Mapping[str, tuple[Any, ...]]:
     """The hyperparameters worth varying, each with its usual value first."""
-    return type(model.hparams).draws() if isinstance(model, Model) and not is_trained(model) else {}
+    if is_trained(model):
+        return {}
+    return type(model.hparams).draws() if isinstance(model, Model) else getattr(model, "draws", {})
 
 
 class _EitherFormat:

@@ -16,7 +16,7 @@ from kvcheck.models.sizes import SOME_ROPE, require_layers
 from kvcheck.models.writing import copy_model, draft_of
 from kvcheck.native.build import Build, default_build
 from kvengine import ModelError
-from kvengine.ext import AttentionSpec, MemorySpec, StateSpec, Window
+from kvengine.ext import AttentionSpec, MemorySpec, StateSpec, Window, unknown
 
 _ALIASES = {
     "n_layer": ("block_count",),
@@ -38,6 +38,12 @@ _OPTIONAL: dict[str, Any] = {
     "vocab_size": 0,
 }
 """Keys that may be set on any model, each with a value of its type."""
+_ROPE_SCALING: dict[str, dict[str, Any]] = {
+    "none": {},
+    "linear": {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0},
+    "yarn": {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64},
+}
+"""The keys that the setting `rope_scaling` stands for, as it does in an exact architecture."""
 
 
 class _GgufModel:
@@ -72,17 +78,21 @@ class TinyGgufModel(_GgufModel):
     def __init__(self, header: Header, seed: int, build: Build | None) -> None:
         """llama.cpp completes the header, and corrects it. Without llama.cpp, it must be complete."""
         observed: dict[str, Any] = {}
-        unknown = [name for name, shape in header.tensors.items() if not all(shape)]
+        unshaped = [name for name, shape in header.tensors.items() if not all(shape)]
         if build := _runner_of(header, build):
-            tensors = {**header.tensors, **dict.fromkeys(unknown, (1,))}
+            tensors = {**header.tensors, **dict.fromkeys(unshaped, (1,))}
             observed = ask_llama_cpp(
                 build, header.arch, {"arch": header.arch, "metadata": header.metadata, "tensors": tensors}
             )
             header = Header(header.arch, observed["metadata"], {k: tuple(v) for k, v in observed["tensors"].items()})
-        elif unknown:
-            raise ModelError(f"only llama.cpp can say what shape {unknown[0]} takes in a {header.arch}: {HOW_TO_GET}")
+        elif unshaped:
+            raise ModelError(f"only llama.cpp can say what shape {unshaped[0]} takes in a {header.arch}: {HOW_TO_GET}")
         super().__init__(header, observed)
         self._header, self._seed = header, seed
+        scalable = (
+            any(layer.rope for layer in self.memory_spec.attention) and "rope.scaling.type" not in header.metadata
+        )
+        self.draws = {"rope_scaling": tuple(_ROPE_SCALING)} if scalable else {}
 
     @classmethod
     def named(cls, arch: str, seed: int, settings: Mapping[str, Any], build: Build | None = None) -> "TinyGgufModel":
@@ -119,6 +129,10 @@ def _consistent(source: object) -> Iterator[None]:
 
 def _given(arch: str, settings: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
     """llama.cpp takes a value only in its key's own type."""
+    settings = dict(settings)
+    if (scaling := settings.pop("rope_scaling", "none")) not in tuple(_ROPE_SCALING):
+        raise ModelError(unknown("rope_scaling", scaling, _ROPE_SCALING))
+    settings = _ROPE_SCALING[scaling] | settings
     known = _OPTIONAL | dict(metadata)
     prefix = f"{arch}.".replace("-", "_")
     given = matched({key.replace("-", "_").removeprefix(prefix): v for key, v in settings.items()}, known, _ALIASES)
