@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from hypothesis import reject
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from kvcheck.cases.ops import Op
@@ -58,9 +58,9 @@ def operations(checker: Checker) -> st.SearchStrategy[Op]:
     def operation(choices: Choices) -> Op:
         moves = MoveList(checker.history, checker.capabilities, checker.case.strict)
         for _ in range(_ATTEMPTS):
-            moves.draw(choices)
-            if moves.ops:
-                return moves.ops[0]
-        reject()
+            if not moves.ops:
+                moves.draw(choices)
+        assume(moves.ops)
+        return moves.ops[0]
 
     return drawn(operation)
