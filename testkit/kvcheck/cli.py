@@ -17,7 +17,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Target = Annotated[str, Option(metavar="NAME", help="engine, llama.cpp, transformers, mlx-lm, or module:attribute.")]
+_TARGETS = (
+    "A memory: engine, llama.cpp, transformers, mlx-lm. "
+    "A server: server, llama-server, transformers-batching, mlx-lm-server, openai. Or module:attribute."
+)
+Target = Annotated[str, Option(metavar="NAME", help=_TARGETS)]
+Url = Annotated[str | None, Option("--url", metavar="URL", help="For --target openai: a server that you run.")]
 Backend = Annotated[str, Option(metavar="NAME", help="cpu, cuda or simulated.")]
 Lib = Annotated[str | None, Option(metavar="PREFIX", help="A llama.cpp install or build folder.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", min=0.1, help="When a case in a worker process counts as hung.")]
@@ -44,10 +49,11 @@ def run(
     target: Target = "engine",
     backend: Backend = "cpu",
     lib: Lib = None,
+    url: Url = None,
     model: ModelPath = None,
     settings: Settings = None,
     seed: Annotated[int, Option(metavar="N", min=0, help="The same seed draws the same cases.")] = 0,
-    examples: Annotated[int | None, Option(metavar="N", min=1, help="Cases an architecture.  [default: 100]")] = None,
+    examples: Annotated[int | None, Option(metavar="N", min=1, help="Cases each.  [default: 100 or fewer]")] = None,
     time: Annotated[float | None, Option(metavar="SECONDS", min=0.001, help="For all architectures together.")] = None,
     jobs: Annotated[int, Option(metavar="N", min=1, max=256, help="Worker processes.")] = 1,
     shard: Annotated[str, Option(metavar="I/N", help="Run only share I of N of the cases.")] = "1/1",
@@ -72,6 +78,7 @@ def replay(
     target: Target = "engine",
     backend: Backend = "cpu",
     lib: Lib = None,
+    url: Url = None,
     model: ModelPath = None,
     settings: Settings = None,
     timeout: Timeout = 60,

@@ -4,18 +4,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvcheck.cases import shortcuts
+from kvcheck.cases import request_shortcuts, shortcuts
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome
 from kvcheck.cases.picture import Picture
-from kvcheck.checking import memory
+from kvcheck.checking import memory, serving
 from kvcheck.checking.states import possible_states
 from kvcheck.explain.bluntness import hidden_faults
 from kvcheck.explain.pictures import pictures
+from kvcheck.explain.timelines import timelines
 from kvcheck.generate.choices import Choices
 from kvcheck.generate.memory_cases import draw_case
 from kvcheck.generate.recipe import Recipe
-from kvcheck.targets.setup import blank_case
+from kvcheck.generate.serving_cases import draw_serving_case
+from kvcheck.targets.serving import setup as serving_setup
+from kvcheck.targets.serving.protocol import ServingTarget
+from kvcheck.targets.setup import blank_case, with_settings
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,11 @@ class Level:
     """The flag asks for an explanation of wrong logits."""
     shortcuts: Sequence[Callable[[Case], Iterable[Case]]]
     """Ways to shrink a case, beyond those that any operation offers."""
+    openers: Sequence[Callable[[Case], Iterable[Case]]] = ()
+    """The same, to be tried before all others."""
+    cost: Callable[[Case], tuple[int, ...]] = lambda case: ()
+    """What shrinking lessens, ahead of the number of operations."""
+    with_settings: Callable[[Any, Case, Mapping[str, Any]], Case]
     pictures: Callable[[Case, Outcome], Iterable[Picture]]
     """One for each step."""
     hidden_faults: Callable[[Any, str, Mapping[str, Any]], dict[str, tuple[str, ...]]] = lambda *_: {}
@@ -57,10 +66,29 @@ MEMORY = Level(
     draw=draw_case,
     run=memory.run_memory_case,
     shortcuts=(shortcuts.without_detours, shortcuts.fewer_tokens, shortcuts.merged_decodes),
+    with_settings=with_settings,
     pictures=pictures,
     hidden_faults=hidden_faults,
 )
 
 
+def _survey_serving(target: ServingTarget, recipe: Recipe) -> Survey:
+    blank = serving_setup.blank_case(target, recipe.arch, recipe.fixed)
+    features = target.features(blank.build_model(), serving_setup.options_of(target, blank))
+    return Survey(blank, (serving.REQUESTS, serving.HITS, *features.events))
+
+
+SERVING = Level(
+    survey=_survey_serving,
+    draw=draw_serving_case,
+    run=serving.run_serving_case,
+    openers=(request_shortcuts.one_at_a_time, request_shortcuts.fewer_requests),
+    shortcuts=(request_shortcuts.plainer_requests, request_shortcuts.shorter_prompts),
+    cost=request_shortcuts.cost,
+    with_settings=serving_setup.with_settings,
+    pictures=timelines,
+)
+
+
 def level_of(target: object) -> Level:
-    return MEMORY
+    return SERVING if isinstance(target, ServingTarget) else MEMORY

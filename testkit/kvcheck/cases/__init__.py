@@ -1,3 +1,4 @@
 """Operations, cases, case files and outcomes."""
 
 from kvcheck.cases import ops as ops  # so that its operations are in `operation.KINDS`
+from kvcheck.cases import requests as requests

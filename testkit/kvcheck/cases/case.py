@@ -8,6 +8,7 @@ from typing import Any
 
 from kvcheck.cases.operation import Operation
 from kvcheck.models.catalogue import AnyModel, build_model
+from kvcheck.models.served import SERVED
 from kvcheck.native.build import Build
 from kvengine import MemoryOptions, OptionError
 
@@ -37,8 +38,27 @@ class ContextOptions(MemoryOptions):
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
 
 
-PATH_SETTINGS = ("path", "like")
-"""The model settings whose values are paths."""
+class ServerOptions(ContextOptions):
+    """A server's options. Its target knows their names and defaults, so this holds only those that are given."""
+
+    def __init__(self, **given: Any) -> None:
+        vars(self).update(given)
+
+    def changed(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ServerOptions) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(vars(self)))
+
+    def __repr__(self) -> str:
+        return f"ServerOptions({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+PATH_SETTINGS = ("path", "like", SERVED)
+"""The model settings that say where it comes from."""
 OPTION_NAMES = tuple(option.name for option in dataclasses.fields(ContextOptions))
 
 

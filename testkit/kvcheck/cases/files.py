@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kvcheck.cases.case import OPTION_NAMES, PATH_SETTINGS, Case, ContextOptions, first_mistake
+from kvcheck.cases.case import OPTION_NAMES, PATH_SETTINGS, Case, ContextOptions, ServerOptions, first_mistake
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.fields import Flag, Table, Text, lower_keys, read_fields, read_table
 from kvcheck.cases.operation import KINDS, Operation
+from kvcheck.cases.requests import ServingOp
 from kvcheck.cases.text_files import read_text
 from kvcheck.errors import CaseError
 from kvcheck.native.build import find_build
@@ -107,7 +108,10 @@ def _case(data: Any) -> Case:
     if "arch" in file.model:
         raise CaseError('"arch" belongs beside "model", not inside it')
     ops = tuple(_operation(number, op) for number, op in enumerate(file.ops, 1))
-    options = ContextOptions(**_lower_values(read_table(file.context, '"context"', OPTION_NAMES)))
+    if len(serving := {isinstance(op, ServingOp) for op in ops}) > 1:
+        raise CaseError("a case has either a server's operations or a memory's, not both")
+    kind, names = (ServerOptions, None) if any(serving) else (ContextOptions, OPTION_NAMES)
+    options = kind(**_lower_values(read_table(file.context, '"context"', names)))
     return Case(file.arch, ops, _lower_values(file.model), options, file.self_replay, file.strict)
 
 

@@ -14,6 +14,7 @@ class Batching(enum.StrEnum):
 
     MULTI_SEQUENCE = "multi-sequence"
     MULTI_TOKEN = "multi-token"
+    CONCURRENT = "concurrent"
 
 
 KINDS: dict[str, type["Operation"]] = {}

@@ -1,7 +1,9 @@
 """What running a case showed."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvcheck.cases.operation import Operation
 
@@ -12,6 +14,7 @@ class Kind(enum.StrEnum):
     WRONG_BOUNDS = "wrong bounds"
     WRONG_REFUSAL = "wrong refusal"
     MISSING_REFUSAL = "missing refusal"
+    WRONG_REUSE = "wrong reuse"
     EXCEPTION = "exception"
     CRASH = "crash"
     HANG = "hang"
@@ -47,6 +50,10 @@ class Failure:
     """For wrong logits: the position of the first wrong row."""
     after_refusal: bool = False
     """Whether the step was rightly refused, and it is what the refusal left behind that is wrong."""
+    request: str | None = None
+    """For a server: the request that got the wrong answer."""
+    allowed: float = 0
+    """For that request: how far a logprob may be off, or how many tokens it may reuse."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,17 @@ class Tally:
         return Tally(*counts, worst.error, worst.tolerance)
 
 
+class Served(NamedTuple):
+    """What became of a request."""
+
+    id: str
+    n_prompt: int
+    reused: int | None
+    n_generated: int
+    ended_at: int | None
+    """The index of the step."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     steps: tuple[Step, ...] = ()
@@ -81,6 +99,9 @@ class Outcome:
     """Which of the states that matter the memory has been in."""
     unsupported: str | None = None
     """Why the target could not run the case at all."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """For a server: how often each of `reached` came about."""
+    served: tuple[Served, ...] = ()
 
     @property
     def sent(self) -> tuple[Step, ...]:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kvcheck.cases.case import split_settings
 from kvcheck.cases.files import load_case
 from kvcheck.commands import FINDINGS, PASSED
 from kvcheck.commands.outputs import ReportFiles, require_writable
-from kvcheck.commands.settings import parse_settings
+from kvcheck.commands.settings import model_source, parse_settings
 from kvcheck.errors import UsageError
 from kvcheck.findings.known import load_known
 from kvcheck.generate.recipe import Recipe
+from kvcheck.levels import level_of
 from kvcheck.report.contents import compile_report
 from kvcheck.report.text import describe_entry, describe_known, describe_setup, describe_steps, worst_error
 from kvcheck.search.loop import Search
@@ -25,6 +25,7 @@ def main(
     target: str,
     backend: str,
     lib: str | None,
+    url: str | None,
     model: Path | None,
     settings: list[str] | None,
     timeout: float,
@@ -39,16 +40,15 @@ def main(
     files = ReportFiles(json_file, junit, html)
     require_writable(out, "--out", folder=True)
     case = load_case(file, lib=lib)
-    hparams, options = split_settings(parse_settings(settings))
     case = replace(
         case,
-        model={**(case.model if model is None else {"path": str(model.resolve())}), **hparams},
-        context=replace(case.context, **options),
+        model=model_source(model, url) or case.model,
         strict=case.strict or strict,
         self_replay=case.self_replay or self_replay,
     )
-    choice, entries = TargetChoice(target, backend.lower(), lib), load_known(known) if known else []
+    choice, entries = TargetChoice(target, backend.lower(), lib, url), load_known(known) if known else []
     with Pool(choice, timeout=timeout) as pool:
+        case = level_of(pool.target).with_settings(pool.target, case, parse_settings(settings))
         search = Search(pool, Recipe(case.arch, case.model, self_replay=case.self_replay), SearchOptions(), entries)
         outcome = search.replay(case)
     result = search.result

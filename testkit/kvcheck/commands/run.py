@@ -8,11 +8,12 @@ from rich.console import Console
 
 from kvcheck.commands import FINDINGS, INTERRUPTED, PASSED
 from kvcheck.commands.outputs import ReportFiles, require_writable
-from kvcheck.commands.settings import parse_settings
+from kvcheck.commands.settings import model_source, parse_settings
 from kvcheck.errors import UsageError
 from kvcheck.findings.known import append_known, load_known
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models.catalogue import arch_like, canonical_name, open_model
+from kvcheck.models.served import SERVED
 from kvcheck.report.contents import compile_report
 from kvcheck.report.terminal import print_report, progress
 from kvcheck.search.loop import Search, take_turns
@@ -34,6 +35,7 @@ def main(
     target: str,
     backend: str,
     lib: str | None,
+    url: str | None,
     model: Path | None,
     settings: list[str] | None,
     seed: int,
@@ -56,14 +58,14 @@ def main(
     require_writable(out, "--out", folder=True)
     require_writable(write_known, "--write-known")
     fixed = parse_settings(settings)
-    if model is not None:
-        fixed["path"] = str(model.resolve())
+    fixed |= model_source(model, url)
     options = SearchOptions(seed=seed, examples=examples, seconds=time, shard=_parse_shard(shard))
     sources = dict.fromkeys(filter(None, (known, write_known if write_known and write_known.exists() else None)))
     entries = [entry for source in sources for entry in load_known(source)]
 
-    choice, console, interrupted = TargetChoice(target, backend.lower(), lib), Console(highlight=False), False
+    choice, console, interrupted = TargetChoice(target, backend.lower(), lib, url), Console(highlight=False), False
     with Pool(choice, jobs=jobs, timeout=timeout) as pool:
+        options = options.for_target(pool.target)
         recipes = [Recipe(name, fixed, length, strict, self_replay) for name in _names(archs, fixed, pool.target)]
         searches = [Search(pool, recipe, options, entries) for recipe in recipes]
         try:
@@ -96,6 +98,8 @@ def _names(archs: list[str] | None, fixed: dict[str, Any], target: Target) -> li
     build = build_of(target)
     if "path" in fixed:
         return archs or [open_model(Path(fixed["path"]), build).arch]
+    if SERVED in fixed:
+        return [SERVED]
     if "like" in fixed:
         return archs or [arch_like(Path(fixed["like"]), build)]
     return list(dict.fromkeys(canonical_name(arch, format_of(target), build) for arch in archs or ONE_OF_EACH_KIND))

@@ -1,10 +1,12 @@
 """Reading KEY=VALUE arguments."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from kvcheck.cases.case import PATH_SETTINGS
 from kvcheck.errors import UsageError
+from kvcheck.models.served import SERVED
 
 
 def split_pairs(pairs: list[str] | None, flag: str) -> dict[str, str]:
@@ -24,6 +26,13 @@ def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
     if "arch" in settings:
         raise UsageError("the architecture is an argument of its own, and not for --set")
     return settings
+
+
+def model_source(model: Path | None, url: str | None) -> dict[str, Any]:
+    """What `--model` gives: a path, or else the name that the server at `--url` knows it by."""
+    if model is None:
+        return {}
+    return {SERVED: model.as_posix()} if url and not model.exists() else {"path": str(model.resolve())}
 
 
 def _value(text: str) -> Any:

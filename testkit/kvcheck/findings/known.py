@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 import tomlkit
 
-from kvcheck.cases.case import OPTION_NAMES, Case
+from kvcheck.cases.case import OPTION_NAMES, Case, ServerOptions
 from kvcheck.cases.fields import Table, Text, read_fields, read_table
 from kvcheck.cases.files import format_case, parse_unbuilt, require_format
 from kvcheck.cases.operation import KINDS, Batching
@@ -117,10 +117,11 @@ def _known(entry: _Entry, folder: Path) -> Known:
     ops = tuple("|".join(_among(labels, "operation", op.split("|"))) for op in _words(entry.ops))
     kinds = frozenset(_among(Kind, "kind", entry.kind))
     when = {name: _lowered(value) for name, value in read_table(entry.when, '"when"').items()}
-    _check_settings(when, _words(entry.arch))
     pattern = Pattern(kinds, ops, when, next(iter(_among(Batching, "batching", entry.batching)), None), entry.message)
     text = entry.case.strip()
     case = parse_unbuilt(text if text.startswith("{") else read_text(folder / text)) if text else None
+    if not (case and isinstance(case.context, ServerOptions)):  # a server's options have names of its own
+        _check_settings(when, _words(entry.arch))
     versions = _words(entry.version) or ("*",)
     return Known(_words(entry.target)[0], versions, _words(entry.arch), pattern, entry.reason.strip(), case)
 

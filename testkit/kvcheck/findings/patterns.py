@@ -8,6 +8,7 @@ from typing import Any
 from kvcheck.cases.case import PATH_SETTINGS, Case
 from kvcheck.cases.operation import Batching
 from kvcheck.cases.outcome import Failure, Kind, Outcome
+from kvcheck.cases.requests import in_turn
 
 SILENT = {Kind.WRONG_LOGITS, Kind.WRONG_BOUNDS}
 """One fault often shows as either."""
@@ -18,6 +19,8 @@ def labels(case: Case) -> tuple[str, ...]:
 
 
 def unbatched(case: Case, batching: Batching) -> Case:
+    if batching is Batching.CONCURRENT:
+        return replace(case, ops=in_turn(case.ops))
     return replace(case, ops=tuple(new for op in case.ops for new in op.unbatched(batching)))
 
 

@@ -16,6 +16,7 @@ from kvcheck.models.listing import Listing, listings, missing_libraries
 from kvcheck.models.long_tail import LIBRARIES
 from kvcheck.models.names import canonical_name, exact_name, in_long_tail, same_architecture
 from kvcheck.models.protocol import AnyModel, is_trained
+from kvcheck.models.served import SERVED, ServedModel
 from kvcheck.models.tiny import tiny_model
 from kvcheck.models.writing import format_of
 from kvcheck.native.build import Build
@@ -45,6 +46,8 @@ def build_model(arch: str, settings: Mapping[str, Any], build: Build | None = No
     takes a `format`, which says whose model is meant where transformers and llama.cpp both have one.
     `build` is the llama.cpp that completes such a model, if it is not the user's default one.
     """
+    if SERVED in settings:
+        return ServedModel(str(settings[SERVED]))
     if "path" in settings:
         if len(settings) > 1:
             raise ModelError("a model's path leaves no seed or hyperparameter to choose")

@@ -98,7 +98,7 @@ def _file(finding: Finding, target: Target, choice: TargetChoice, out: Path) -> 
 
 
 def _replay_command(path: Path, choice: TargetChoice) -> str:
-    flags = {"--target": choice.name, "--backend": choice.backend, "--lib": choice.lib}
+    flags = {"--target": choice.name, "--backend": choice.backend, "--lib": choice.lib, "--url": choice.url}
     given = [
         word for flag, value in flags.items() if value not in (None, "engine", "cpu") for word in (flag, str(value))
     ]

@@ -25,7 +25,8 @@ from kvcheck.workers.pool import Pool
 class Search:
     def __init__(self, pool: Pool, recipe: Recipe, options: SearchOptions, known: Sequence[Known] = ()) -> None:
         """Raises at once if the architecture or a fixed value is not valid."""
-        self._pool, self._recipe, self._options, self._level = pool, recipe, options, level_of(pool.target)
+        self._pool, self._recipe, self._level = pool, recipe, level_of(pool.target)
+        self._options = options.for_target(pool.target)
         survey = self._level.survey(pool.target, recipe)
         model, reached = survey.blank.build_model(), dict.fromkeys(survey.states, 0)
         exact = exact_model(dataclasses.replace(survey.blank, self_replay=recipe.self_replay))
@@ -97,7 +98,7 @@ class Search:
         def is_new(case: Case, outcome: Outcome) -> bool:
             return not any(outcome.failure and pattern.fits(case, outcome.failure) for pattern in seen)
 
-        shrunk = shrink(case, outcome, run, wanted=is_new, fixed=self._fixed, shortcuts=self._level.shortcuts)
+        shrunk = shrink(case, outcome, run, wanted=is_new, fixed=self._fixed, level=self._level)
         new = self._finding(*shrunk, n_ops)
         findings.pop()
         for i, old in enumerate(findings):
@@ -131,7 +132,7 @@ class Search:
         result.n_cases += 1
         result.tally += Tally(tally.n_ops, tally.n_decodes, tally.n_near_ties) if outcome.failure else tally
         for state in outcome.reached & result.reached.keys():
-            result.reached[state] += 1
+            result.reached[state] += outcome.counts.get(state, 1)
         if outcome.unsupported:
             result.unsupported[outcome.unsupported] += 1
 

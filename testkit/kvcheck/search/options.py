@@ -1,6 +1,6 @@
 """What a search is asked to do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvcheck.errors import UsageError
 
@@ -23,6 +23,10 @@ class SearchOptions:
                 raise UsageError(f"{name} must be more than 0, not {value}")
         if not 1 <= self.shard[0] <= self.shard[1]:
             raise UsageError(f"there is no shard {self.shard[0]} of {self.shard[1]}; they count from 1")
+
+    def for_target(self, target: object) -> "SearchOptions":
+        """A slow target has a default number of cases of its own."""
+        return self if self.examples or self.seconds else replace(self, examples=getattr(target, "examples", None))
 
     @property
     def limit(self) -> int | None:

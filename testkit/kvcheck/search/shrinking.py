@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, first_mistake, renamed, spliced
 from kvcheck.cases.outcome import Kind, Outcome, Status
+from kvcheck.levels import Level
 from kvengine import EngineError
 
 MOST_RUNS = 600
@@ -21,13 +22,14 @@ def shrink(
     *,
     wanted: Callable[[Case, Outcome], bool],
     fixed: Collection[str],
-    shortcuts: Sequence[Callable[[Case], Iterable[Case]]],
+    level: Level,
 ) -> tuple[Case, Outcome]:
     """A smaller case that fails with the same kind, and is `wanted`. Settings in `fixed` stay."""
     assert outcome.failure is not None
     kind, n_hangs = outcome.failure.kind, 0
     tried: set[str] = set()
-    passes = (lambda case: _fewer_ops(case, outcome), _plainer_setup, *shortcuts, _lower_ids, _plainer_ops)
+    passes = [*level.openers, lambda case: _fewer_ops(case, outcome), _plainer_setup, *level.shortcuts]
+    passes += [_lower_ids, _plainer_ops]
     improved = True
     while improved:
         improved = False
@@ -35,7 +37,8 @@ def shrink(
             position = 0  # after a success, carry on from the same place rather than retry what failed before it
             while candidate := next(itertools.islice(candidates(case), position, None), None):
                 position += 1
-                if repr(candidate) in tried or _size(candidate) >= _size(case) or not _valid(candidate, case, fixed):
+                smaller = (*level.cost(candidate), *_size(candidate)) < (*level.cost(case), *_size(case))
+                if repr(candidate) in tried or not smaller or not _valid(candidate, case, fixed):
                     continue
                 if len(tried) >= MOST_RUNS or n_hangs >= MOST_HANGS:
                     return case, outcome

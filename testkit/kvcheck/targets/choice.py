@@ -4,9 +4,11 @@ import importlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from kvcheck.errors import UsageError
 from kvcheck.targets.protocol import Target
+from kvcheck.targets.serving.protocol import ServingTarget
 from kvengine import BackendError
 from kvengine.ext import unknown
 
@@ -15,6 +17,11 @@ _BUILT_IN = {
     "llama.cpp": "kvcheck.targets.llama_cpp.target:LlamaCppTarget",
     "transformers": "kvcheck.targets.transformers.target:TransformersTarget",
     "mlx-lm": "kvcheck.targets.mlx_lm.target:MlxLmTarget",
+    "server": "kvcheck.targets.server.target:ServerTarget",
+    "llama-server": "kvcheck.targets.llama_cpp.server_target:LlamaServerTarget",
+    "transformers-batching": "kvcheck.targets.transformers.batching_target:BatchingTarget",
+    "mlx-lm-server": "kvcheck.targets.mlx_lm.server_target:MlxServerTarget",
+    "openai": "kvcheck.targets.openai.target:OpenAiTarget",
 }
 
 
@@ -24,6 +31,7 @@ class TargetChoice:
     """A built-in target, or `module:attribute`."""
     backend: str = "cpu"
     lib: str | None = None
+    url: str | None = None
 
     def prepare(self) -> None:
         """Do the slow part of `make` that is safe before a fork."""
@@ -32,10 +40,12 @@ class TargetChoice:
 
     def make(self) -> Target:
         name = self.name.lower()
-        if self.lib is not None and name != "llama.cpp":
-            raise UsageError("--lib names a llama.cpp build, so it needs --target llama.cpp")
+        if self.lib is not None and name not in ("llama.cpp", "llama-server"):
+            raise UsageError("--lib names a llama.cpp build, so it needs --target llama.cpp or llama-server")
+        if self.url is not None and name != "openai":
+            raise UsageError("--url names a running server, so it needs --target openai")
         if name in _BUILT_IN:
-            arguments = (self.backend, self.lib) if self.lib else (self.backend,)
+            arguments = filter(None, (self.backend, self.lib, self.url))
             try:
                 return _check(_import(_BUILT_IN[name])(*arguments), name)  # type: ignore[operator]
             except BackendError as error:
@@ -60,13 +70,14 @@ def _import(reference: str) -> object:
 
 
 def _check(found: object, name: str) -> Target:
-    if not isinstance(found, Target):
-        missing = [part for part in ("name", "capabilities", "open") if not hasattr(found, part)]
+    if not isinstance(found, Target | ServingTarget):
+        parts = ("options", "features", "start") if hasattr(found, "start") else ("capabilities", "open")
+        missing = [part for part in ("name", *parts) if not hasattr(found, part)]
         raise UsageError(f"{name} is not a target: it lacks {', '.join(missing)}")
-    return found
+    return cast(Target, found)  # above `level_of`, only what the two have in common is used
 
 
-def as_target(target: Target | TargetChoice | str) -> Target:
+def as_target(target: Target | ServingTarget | TargetChoice | str) -> Target:
     """From a name, a class or an object."""
     if isinstance(target, str | TargetChoice):
         return (TargetChoice(target) if isinstance(target, str) else target).make()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, split_settings
+from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, ServerOptions, split_settings
 from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import AnyModel, is_trained, settings_for
 from kvcheck.native.build import Build
@@ -12,18 +12,25 @@ from kvcheck.targets.protocol import Target
 from kvengine.ext import unknown
 
 
-def build_of(target: Target) -> Build | None:
+def build_of(target: object) -> Build | None:
     return build if isinstance(build := getattr(target, "build", None), Build) else None
 
 
-def format_of(target: Target) -> str | None:
+def format_of(target: object) -> str | None:
     return getattr(target, "model_format", None)
 
 
-def suited(case: Case, target: Target) -> Case:
+def suited(case: Case, target: object) -> Case:
     """With the target's llama.cpp build, and the form of a long-tail model that it loads."""
     model = settings_for(case.arch, case.model, format_of(target))
     return replace(case, model=model, build=build_of(target) or case.build)
+
+
+def with_settings(target: Target, case: Case, settings: Mapping[str, Any]) -> Case:
+    if isinstance(case.context, ServerOptions):
+        raise UsageError(f"the case is for a server, and {target.name} is a memory; choose another --target")
+    hparams, options = split_settings(settings)
+    return replace(case, model={**case.model, **hparams}, context=replace(case.context, **options))
 
 
 def blank_case(target: Target, arch: str, settings: Mapping[str, Any]) -> Case:

@@ -61,9 +61,6 @@ class LlamaCppTarget:
             menu["n_rollback"] = (0, 0, 0, 3)
         if self.backend == "cuda":
             menu["n_gpu_layers"] = (None, None, 1)
-        # Flash attention accumulates in half precision, and GELU comes from a half-precision table.
-        half = (options.flash_attn and bool(spec.attention)) or "gelu" in _op_names(model) or self.backend == "cuda"
-        arithmetic = Arithmetic("f16" if half else "f32", f32_angles=True, half_sums=options.flash_attn)
         return Capabilities(
             ops=self._interface.ops,
             options={name: values for name, values in menu.items() if self._interface.has_option(name)},
@@ -71,12 +68,12 @@ class LlamaCppTarget:
             quirks=QUIRKS,
             refusals=REFUSALS,
             asks_pos_min=True,
-            hparams=_pins(model),
-            arithmetic=arithmetic,
+            hparams=pins_of(model),
+            arithmetic=arithmetic_of(model, options.flash_attn, self.backend),
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
-        for name, value in _pins(model).items():
+        for name, value in pins_of(model).items():
             if isinstance(model, Model) and getattr(model.hparams, name) != value:
                 raise Unsupported(f"llama.cpp takes {name} to be {value}, whatever the model says")
         if options.cache_type == "q8_0" and not _quantisable(model):
@@ -122,7 +119,13 @@ class LlamaCppTarget:
         return self._models[model, n_gpu_layers]
 
 
-def _pins(model: AnyModel) -> Mapping[str, Any]:
+def arithmetic_of(model: AnyModel, flash_attn: bool, backend: str) -> Arithmetic:
+    # Flash attention accumulates in half precision, and GELU comes from a half-precision table.
+    half = (flash_attn and bool(model.memory_spec.attention)) or "gelu" in _op_names(model) or backend == "cuda"
+    return Arithmetic("f16" if half else "f32", f32_angles=True, half_sums=flash_attn)
+
+
+def pins_of(model: AnyModel) -> Mapping[str, Any]:
     return model.architecture.llama_cpp_pins if isinstance(model, Model) else {}
 
 

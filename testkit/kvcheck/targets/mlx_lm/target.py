@@ -13,7 +13,7 @@ from kvcheck.targets.scripted.program import Program
 from kvcheck.targets.scripted.rules import OPS, PRECONDITIONS, rewinds_lossy_cache
 from kvcheck.targets.scripted.target import MOST_MODELS, ScriptedTarget, load, summary
 
-_REQUIRED = {"llama4": {"n_expert_used": 1}}
+REQUIRED = {"llama4": {"n_expert_used": 1}}
 """Hyperparameters without which mlx-lm does not load a model."""
 
 REFUSALS = (Rule("a full window or a state cannot be trimmed, as can_trim_prompt_cache says", rewinds_lossy_cache),)
@@ -42,7 +42,7 @@ class MlxLmTarget(ScriptedTarget):
         return Capabilities(
             ops=OPS,
             options=menu,
-            hparams=_REQUIRED.get(model.arch, {}),
+            hparams=REQUIRED.get(model.arch, {}),
             preconditions=PRECONDITIONS,
             refusals=REFUSALS,
             arithmetic=arithmetic,
@@ -52,11 +52,11 @@ class MlxLmTarget(ScriptedTarget):
         self._check_cache(options)
         if options.cache_type == "f16":
             raise Unsupported("mlx-lm keeps a cache in the model's own number format, or quantised")
-        return MlxLmSession(_loaded(model), model, options)
+        return MlxLmSession(loaded(model), model, options)
 
 
 @functools.lru_cache(maxsize=MOST_MODELS)
-def _loaded(model: AnyModel) -> Any:
+def loaded(model: AnyModel) -> Any:
     dialect = dialect_for(model)
     module = load(dialect, model)
     try:

@@ -1,0 +1,73 @@
+"""Explaining wrong logprobs: put other tokens in the request's memory, until the same logprobs come out."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from kvcheck.oracle.history import Entry
+from kvcheck.oracle.reference import Reference, attention
+from kvcheck.oracle.texts import entries, logprob_error, texts_of
+from kvcheck.targets.serving.client import Answer
+from kvengine import Model
+from kvengine.ext import AttentionSpec, HostArray
+
+_MOST_SECONDS = 5.0
+
+
+class _Memory(NamedTuple):
+    """The tokens that each kind of layer holds."""
+
+    full: Sequence[Entry]
+    window: Sequence[Entry]
+    state: Sequence[Entry]
+
+
+class _Misled(Reference):
+    def __init__(self, model: Model, memory: _Memory, tokens: Sequence[int]) -> None:
+        super().__init__(model, memory.state, entries(tokens, len(memory.full)))
+        self._memory = memory
+
+    def attention(self, spec: AttentionSpec, q: HostArray, sinks: HostArray | None) -> HostArray:
+        return attention(spec, q, [*(self._memory.window if spec.window else self._memory.full), *self.new], sinks)
+
+
+def explain_token(model: Model, answers: Iterable[Answer], answer: Answer, index: int, i: int, within: float) -> str:
+    """Token `i` of completion `index` is the first wrong one. An explanation gives its logprobs `within` this error."""
+    id, n_prompt = answer.query.id, len(answer.query.prompt)
+    text = answer.text(index)[: n_prompt + i]
+    held = {a.text(n): a.query.id for a in (*answers, answer) for n in range(a.query.n)}
+    pasts = {tuple(node.entry for node in texts_of(model).path(each)): name for each, name in held.items()}
+    own = [node.entry for node in texts_of(model).path(text)]
+    likely = dict.fromkeys(n for n in (len(text) - 1 if i else None, answer.reused, len(text) - 1) if n is not None)
+    deadline = time.monotonic() + _MOST_SECONDS
+    for n in (n for n in (*likely, *(n for n in reversed(range(len(text))) if n not in likely)) if n < len(text)):
+        for words, memory in _guesses(model, id, own[:n], pasts, widely=n in likely):
+            logits = _Misled(model, memory, text[n:]).logits()[-1]
+            if logprob_error(logits, *answer.completions[index][i]) <= within:
+                return f"Request {id} was answered {words}."
+            if time.monotonic() > deadline:
+                return f"No mix of the requests' tokens that was tried in {_MOST_SECONDS:g} s gives these logprobs."
+    return "No mix of the requests' tokens gives these logprobs."
+
+
+def _guesses(
+    model: Model, id: str, own: list[Entry], pasts: dict[tuple[Entry, ...], str], *, widely: bool
+) -> Iterator[tuple[str, _Memory]]:
+    """What may stand in for `own`. Other lengths than its own are tried only `widely`."""
+    spec, n = model.memory_spec, len(own)
+    seen = {tuple(entry.record.token for entry in own)}
+    for k in sorted(range(max(map(len, pasts)) + 1), key=lambda k: abs(k - n)) if widely else [n]:
+        for past, name in pasts.items():
+            if k > len(past) or (tokens := tuple(entry.record.token for entry in past[:k])) in seen:
+                continue
+            seen.add(tokens)
+            other, whose = past[:k], "its own" if name == id else f"request {name}'s"
+            source = f"{whose} first {k} token{'s' * (k != 1)}" if k else "no tokens"
+            source += f", in place of its first {n}" * (k != n)
+            yield f"from {source}", _Memory(other, other, other)
+            if spec.states and spec.attention:
+                yield f"with the recurrent state of {source}", _Memory(own, own, other)
+            if spec.windows and k == n:
+                yield f"with window layers that held {source}", _Memory(own, other, own)
+    for k in range(max(n - max(window.size for window in spec.windows), 0) + 1, n + 1) if spec.windows else ():
+        yield f"with window layers that had lost its first {k} tokens", _Memory(own, own[k:], own)

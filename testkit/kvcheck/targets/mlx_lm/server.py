@@ -1,0 +1,138 @@
+"""mlx-lm's server without its HTTP layer: its own generation loop and prompt cache, run a step at a time."""
+
+import argparse
+import copy
+import queue
+import threading
+import types
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm import server
+from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
+
+from kvcheck.targets.serving.client import N_TOP, Query, Token, Update
+
+
+class _Generator(server.ResponseGenerator):  # type: ignore[misc]
+    """Its thread runs only during `advance`, so that a case does the same every time. Prompts are token ids."""
+
+    def __init__(self, provider: Any, cache: Any) -> None:
+        self.error: Exception | None = None
+        self._resumed, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        super().__init__(provider, cache)
+        self._paused.acquire()
+        self._time_budget = [None]  # one step of the batch between two looks at the queue
+
+    def advance(self) -> None:
+        self._resumed.release()
+        self._paused.acquire()
+
+    def _next_request(self, timeout: float | None = None) -> Any:
+        if self.requests.empty():
+            self._paused.release()
+            self._resumed.acquire()
+        return super()._next_request()
+
+    def _run_generate(self) -> None:
+        try:
+            self._generate()
+        except Exception as error:  # the server logs it, and serves nothing more
+            self.error = error
+        finally:
+            self._paused.release()
+
+    def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
+        return list(request.prompt), [list(request.prompt)], ["assistant"], "normal", None
+
+
+class MlxServer:
+    def __init__(self, model: Any, draft_model: Any, tokenizer: Any, options: Mapping[str, Any]) -> None:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.eos_token_ids = set()
+        self._options = options
+        self._cache = LRUPromptCache(options["prompt_cache_size"])
+        self._cache._lru.pop = self._counting(self._cache._lru.pop)
+        provider = types.SimpleNamespace(
+            cli_args=argparse.Namespace(**options, kv_bits=None, kv_group_size=64, quantized_kv_start=0),
+            model=model,
+            draft_model=draft_model,
+            tokenizer=tokenizer,
+            model_key="model",
+            is_batchable=draft_model is None and all(hasattr(cache, "merge") for cache in make_prompt_cache(model)),
+            load=lambda *paths: (model, tokenizer),
+            load_default=lambda: None,
+            reset=lambda: None,
+        )
+        self._generator = _Generator(provider, self._cache)
+        self._counts: Counter[str] = Counter()
+        self._replies: dict[str, queue.Queue[Any]] = {}
+        self._contexts: dict[str, Any] = {}
+        self._aborted: set[str] = set()
+
+    def send(self, query: Query) -> None:
+        arguments = server.GenerationArguments(
+            model=server.ModelDescription("model", None, None),
+            sampling=server.SamplingArguments(float(query.seed is not None), 1.0, 40, 0.0, 0.0, 0.0),
+            logits=server.LogitsProcessorArguments(None, 0.0, 20, 0.0, 20, 0.0, 20),
+            stop_words=[],
+            max_tokens=query.max_tokens,
+            num_draft_tokens=self._options["n_draft"],
+            logprobs=True,
+            top_logprobs=N_TOP,
+            seed=query.seed,
+            chat_template_kwargs=None,
+        )
+        self._replies[query.id] = queue.Queue()
+        request = server.CompletionRequest("text", query.prompt, [], None, None)
+        self._generator.requests.put((self._replies[query.id], request, arguments))
+
+    def step(self) -> Iterator[Update]:
+        self._generator.advance()
+        if self._generator.error is not None:
+            raise self._generator.error
+        for id, replies in self._replies.items():
+            while not replies.empty():
+                yield from self._updates(id, replies.get())
+        for id in self._aborted & self._contexts.keys():
+            self._contexts[id].stop()
+
+    def abort(self, id: str) -> None:
+        self._aborted.add(id)
+        if id in self._contexts:
+            self._contexts[id].stop()
+
+    def counts(self) -> Mapping[str, int]:
+        return self._counts
+
+    def close(self) -> None:
+        self._generator._stop = True
+        while self._generator.error is None and self._generator.generation_available():
+            self._generator._resumed.release()
+            self._generator._generation_thread.join(0.1)
+
+    def _updates(self, id: str, reply: Any) -> Iterator[Update]:
+        if isinstance(reply, server.GenerationContext):
+            self._contexts[id] = reply
+        elif isinstance(reply, server.Response):
+            top = sorted((each["logprob"] for each in reply.top_tokens), reverse=True)
+            yield Update(id, [Token(reply.token, reply.logprob, tuple(top))])
+        elif isinstance(reply, Exception):
+            yield Update(id, refusal=f"{type(reply).__name__}: {reply}")
+        elif reply is None:
+            yield Update(id, reused=self._contexts[id].prompt_cache_count, ended=True)
+
+    def _counting(self, evict: Any) -> Any:
+        def counted() -> Any:
+            self._counts["evictions"] += 1
+            return evict()
+
+        return counted
+
+
+def cacheless(model: Any, text: tuple[int, ...]) -> list[float]:
+    """The highest logprobs after one pass over the text. Some models share keys between layers through a cache."""
+    row = model(mx.array([text]), cache=make_prompt_cache(model))[0, -1]
+    return sorted((row - mx.logsumexp(row)).tolist(), reverse=True)[:N_TOP]

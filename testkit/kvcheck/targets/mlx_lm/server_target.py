@@ -1,0 +1,94 @@
+"""mlx-lm's server as a target. The library is imported when the first case runs."""
+
+import functools
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.outcome import Outcome
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.models.draft import draft_model
+from kvcheck.models.tiny import tiny_model
+from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck.targets.mlx_lm.session import dialect_for
+from kvcheck.targets.mlx_lm.target import REQUIRED, MlxLmTarget, loaded
+from kvcheck.targets.serving.client import Server
+from kvcheck.targets.serving.protocol import Features, Options
+from kvcheck.targets.serving.reproducer import Script
+from kvcheck.targets.serving.setup import options_of
+from kvengine import Model
+
+_SETUP = """\
+from pathlib import Path
+
+from mlx_lm.utils import load_model, load_tokenizer
+
+folder = Path("model")
+{load}
+draft = load_model(Path("draft"))[0] if {drafts} else None
+
+
+def uncached(text):
+    return cacheless(model, text)
+"""
+
+
+class MlxServerTarget:
+    name = "mlx-lm-server"
+    model_format = "hf"
+    examples = 6
+
+    def __init__(self, backend: str = "cpu") -> None:
+        self.version = MlxLmTarget(backend).version
+
+    def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
+        drafts = isinstance(model, Model) and not model.memory_spec.states  # it refuses to draft for a state
+        return {
+            "prompt_cache_size": (10, 1, 2, 3),
+            "prompt_cache_bytes": (None, None, None, 300_000),
+            "prefill_step_size": (2048, 2048, 4, 8),
+            "decode_concurrency": (32, 32, 1, 2),
+            "prompt_concurrency": (8, 8, 1, 2),
+            "n_draft": (0, *(0, 0, 0, 1, 3) * drafts),
+        }
+
+    def features(self, model: AnyModel, options: Options) -> Features:
+        return Features(
+            capacity=48,  # it has no limit of its own
+            fields=("seed",),
+            edges=(options["prefill_step_size"],),
+            events=("evictions",),
+            arithmetic=Arithmetic(f32_angles=True),
+            hparams=REQUIRED.get(model.arch, {}),
+        )
+
+    def start(self, model: AnyModel, options: Options) -> Server:
+        from kvcheck.targets.mlx_lm.server import MlxServer
+
+        draft = loaded(draft_model(model)) if options["n_draft"] and isinstance(model, Model) else None
+        return MlxServer(loaded(model), draft, _tokenizer(model.n_vocab), options)
+
+    def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
+        from kvcheck.targets.mlx_lm import server
+
+        model, options = case.build_model(), options_of(self, case)
+        dialect, drafts = dialect_for(model), bool(options["n_draft"]) and isinstance(model, Model)
+        if not (folder / "model").exists():
+            dialect.save(model, folder / "model")
+            if drafts:
+                dialect.save(draft_model(model), folder / "draft")
+        setup = _SETUP.format(load=dialect.load, drafts=drafts)
+        start = f"MlxServer(model, draft, load_tokenizer(folder), {options})"
+        return Script(f"Written for mlx-lm {self.version}.", (server,), setup, start).write(outcome, folder)
+
+
+@functools.lru_cache(maxsize=4)
+def _tokenizer(n_vocab: int) -> Any:
+    """The server spells every token, though nothing reads the spelling."""
+    from mlx_lm.utils import load_tokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_model("llama", n_vocab=max(n_vocab, 288)).save(Path(folder, "model"))
+        return load_tokenizer(Path(folder, "model"))

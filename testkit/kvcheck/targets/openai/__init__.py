@@ -1,0 +1,1 @@
+"""A completions endpoint that the user started."""

@@ -1,0 +1,50 @@
+"""The server as a target."""
+
+import importlib.metadata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvcheck.errors import Unsupported, UsageError
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.models.draft import draft_model
+from kvcheck.targets.server.scheduler import Scheduler, Settings
+from kvcheck.targets.serving.protocol import Features, Options
+from kvengine import Model
+
+
+class ServerTarget:
+    name = "server"
+    examples = 50
+
+    def __init__(self, backend: str = "cpu") -> None:
+        if backend != "cpu":
+            raise UsageError(f"{self.name} runs on the backend cpu, not {backend}")
+        self.version = importlib.metadata.version("kvcheck")
+
+    def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
+        return {
+            "n_ctx": (64, 24, 32, 48),
+            "n_seq_max": (4, 1, 2, 3),
+            "n_ubatch": (32, 32, 32, 8),
+            "n_batch": (32, 32, 5, 8),
+            "block_size": (4, 1, 2, 8),
+            "checkpoint_every": (16, 8, 64),
+            "n_resident": (8, 8, 0, 2, 4),
+            "n_offloaded": (0, 4, 32),
+            "n_draft": (0, 0, 0, 1, 3),
+        }
+
+    def features(self, model: AnyModel, options: Options) -> Features:
+        return Features(
+            capacity=options["n_ctx"],
+            fields=("n", "seed", "salt", "cache"),
+            actions=("reset",),
+            edges=(options["block_size"], options["checkpoint_every"], options["n_batch"]),
+            events=("evictions", "preemptions", "restores", "rejected drafts"),
+            shares_arithmetic=True,
+        )
+
+    def start(self, model: AnyModel, options: Options) -> Scheduler:
+        if not isinstance(model, Model):
+            raise Unsupported(f"the engine has no architecture for {model.arch}; choose another --target")
+        return Scheduler(model, draft_model(model) if options["n_draft"] else model, Settings(**options))

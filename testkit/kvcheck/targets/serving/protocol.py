@@ -1,0 +1,60 @@
+"""What kvcheck needs from a server."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck.targets.serving.client import Server
+
+Options = Mapping[str, Any]
+Text = tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """What a server does under one set of options."""
+
+    capacity: int
+    """The most tokens that a request may have, prompt and completion. A longer one may be refused or cut short."""
+    pool: int | None = None
+    """Where a server does not preempt: requests that together have more tokens than this may be refused."""
+    fields: Collection[str] = ()
+    """Which of a request's n, seed, salt, slot and cache it takes."""
+    actions: Collection[str] = ()
+    """Which of save_slot, restore_slot, erase_slot and reset it has."""
+    n_slots: int = 4
+    """The bound on `n`, and on a slot's number."""
+    edges: Sequence[int] = ()
+    """The sizes of its blocks, batches and checkpoints. Prompts are made to part at their multiples."""
+    events: Collection[str] = ()
+    """What it counts besides hits: evictions, preemptions, restores, rejected drafts."""
+    fresh: bool = True
+    """Whether its cache is empty at the start, so that it can reuse only what the case sends."""
+    shifts: bool = False
+    """Whether it moves cached tokens to other positions, and so may reuse more than a common prefix."""
+    visible: Callable[[Text], Text] = tuple
+    """The tokens that the model sees of a text, where a context shift drops some."""
+    cache_type: str = "f32"
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
+    hparams: Mapping[str, Any] = field(default_factory=dict)
+    """Hyperparameters that the engine hard-codes."""
+    shares_arithmetic: bool = False
+    """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
+
+
+@runtime_checkable
+class ServingTarget(Protocol):
+    """It may have the further attributes of a `Target`, and `examples`: how many cases a default run draws."""
+
+    name: str
+
+    def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
+        """The values to draw for each option. The first is its default. Repeat a value to make it likelier."""
+
+    def features(self, model: AnyModel, options: Options) -> Features:
+        """Here and below, `options` has a value for every option."""
+
+    def start(self, model: AnyModel, options: Options) -> Server:
+        """A server with an empty cache. Raise `kvcheck.Unsupported` for a model or options that it lacks."""
