@@ -15,9 +15,10 @@ from kvengine._graph.allocator import Layout
 from kvengine._graph.executor import Executor
 from kvengine._graph.node import OUTPUTS, TOKENS, Node
 from kvengine._graph.plan import Plan, describe
+from kvengine._graph.program import Program
 from kvengine._graph.recorder import Recorder, node_of
 from kvengine._graph.scheduler import Schedule
-from kvengine._graph.storage import Storage, allocate, bytes_needed
+from kvengine._graph.storage import Storage, allocate, bytes_needed, overlay
 from kvengine._memory import blob
 from kvengine._memory.compose import Composition
 from kvengine._memory.ledger import Ledger, MicroBatch
@@ -49,7 +50,8 @@ class Blueprint:
         self._setup = MemorySetup(model.memory_spec, MemoryOptions(**options), self._placement.place)
         self._keep_all = keep_all
         self._poison = poison
-        self._weights = self._placement.weights()
+        placed = self._placement.weights()
+        self._weights = {name: placed[name] for name in model._storage}  # in the model's order on every backend
         self._composition = Composition(self._setup)
         self._memory = [tensor for part in self._composition.parts for tensor in part.tensors()]
 
@@ -60,12 +62,13 @@ class Blueprint:
         movable = [node.name for node in g.nodes if node.kind == "op" and node.op and not node.op.writes]
         self._placement.check_pins([*self._weights, *(tensor.name for tensor in self._memory), *movable])
         self._schedule = Schedule(g.nodes, self._placement.pinned)
-        self._layout = Layout(self._schedule, self._logits, self._setup.options.n_ubatch, keep_all=keep_all)
+        self._program = Program(self._schedule, self._logits, list(self._weights.values()), keep_all=keep_all)
+        self._layout = Layout(self._program, self._setup.options.n_ubatch, keep_all=keep_all)
 
     @functools.cached_property
     def plan(self) -> Plan:
         """The graph as it executes."""
-        return describe(self._schedule, self._layout)
+        return describe(self._schedule, self._program, self._layout)
 
     def memory_needed(self) -> dict[str, dict[str, int]]:
         """Bytes by part (weights, kv, swa, state, compute) and backend. The CPU's weights are the model's own."""
@@ -107,7 +110,9 @@ class Context(Blueprint):
                 tensor.array = model.weights[name]
             else:
                 tensor.backend.upload(tensor.array, model.weights[name])
-        self._executor = Executor(self._schedule, self._layout, self.options.n_ubatch, poison=poison)
+        for stack in self._program.stacks:
+            overlay(stack, (model._storage if stack.backend.on_host else self._weights)[stack.name])
+        self._executor = Executor(self._program, self._layout, self.options.n_ubatch, poison=poison)
         self._ledger = Ledger(self._composition.parts, self._setup, poison=poison)
         self._kept: dict[str, HostArray] = {}
         self.memory = Memory(self._ledger)

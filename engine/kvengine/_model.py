@@ -47,15 +47,19 @@ class Model:
         self.layers = tuple(every if layers is None else sorted(set(layers)))
         self.memory_spec = architecture.create_memory(hparams).only(self.layers)
         self.declarations = tuple(w for w in architecture.load_tensors(hparams) if w.layer in (None, *self.layers))
-        tensors = [Storage(weight.name, weight.shape) for weight in self.declarations]
-        allocate(tensors)
-        for weight, tensor in zip(self.declarations, tensors, strict=True):
-            array = values(weight)
+        # Vectors go last, so that no bias parts the matrices that one product can take together.
+        by_rank = sorted(self.declarations, key=lambda weight: len(weight.shape) == 1)
+        self._storage = {weight.name: Storage(weight.name, weight.shape) for weight in by_rank}
+        allocate(self._storage.values())
+        for weight in self.declarations:
+            array, tensor = values(weight), self._storage[weight.name]
             if array.shape != weight.shape:
                 raise ModelError(f"{weight.name} has the shape {array.shape}, where {weight.shape} is needed")
             tensor.array[...] = array
             tensor.array.flags.writeable = False
-        self.weights: Mapping[str, HostArray] = MappingProxyType({tensor.name: tensor.array for tensor in tensors})
+        self.weights: Mapping[str, HostArray] = MappingProxyType(
+            {weight.name: self._storage[weight.name].array for weight in self.declarations}
+        )
         """Float32, by GGUF name."""
 
     @classmethod

@@ -3,6 +3,7 @@
 from kvengine._backends import get_backend
 from kvengine._backends.base import ALIGNMENT, Array, Backend, HostArray, Shape, to_backend
 from kvengine._backends.cuda import DeviceBackend
+from kvengine._backends.fused import fused
 from kvengine._backends.simulated import SIMULATED_FUNCTIONS, SIMULATED_METHODS, simulated_backend
 from kvengine._blocks.attention import OUTPUT_GAIN, AttentionParams, SelfAttention, fused_by_head, paired_in_gguf
 from kvengine._blocks.basic import TRANSPOSED, Apply, LayerNorm, Linear, RMSNorm, Scale, Softcap
@@ -123,6 +124,7 @@ __all__ = [
     "dt_rank_under",
     "find_architecture",
     "folded_name",
+    "fused",
     "fused_by_head",
     "get_backend",
     "gguf_writer",

@@ -3,7 +3,9 @@
 Code that runs here moves no data by accident and calls nothing that CuPy lacks.
 """
 
+import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,10 +30,11 @@ SIMULATED_FUNCTIONS: Mapping[str, tuple[int, tuple[str, ...]]] = {
     "copyto": (2, ()),
     "empty": (1, ("dtype",)),
     "sort": (1, ("axis",)),
+    "sum": (1, ("axis",)),
     "where": (3, ()),
     "zeros": (1, ("dtype",)),
 }
-"""The namespace's functions: how many positional arguments each takes, and which keywords."""
+"""The namespace's functions, besides `fuse`: how many positional arguments each takes, and which keywords."""
 
 SIMULATED_METHODS: Mapping[str, tuple[int, tuple[str, ...]]] = {
     "astype": (1, ("copy",)),
@@ -40,19 +43,52 @@ SIMULATED_METHODS: Mapping[str, tuple[int, tuple[str, ...]]] = {
     "max": (0, ("axis", "keepdims")),
     "mean": (0, ("axis", "keepdims")),
     "reshape": (8, ()),
-    "sum": (0, ("axis", "keepdims")),
+    "sum": (0, ("axis", "keepdims", "out")),
     "take": (1, ("axis", "out")),
     "transpose": (8, ()),
     "view": (1, ()),
 }
 """The same for the methods of an array, besides `get`, `set`, indexing and arithmetic."""
 
+_FUSIBLE = {
+    *(getattr(np, name) for name in (*_UNARY, *_BINARY, "sum", "where") if name != "matmul"),
+    *(getattr(np.ndarray, f"__{form}{name}__") for name in ("add", "sub", "mul", "truediv") for form in ("", "r", "i")),
+    *(getattr(np.ndarray, f"__{name}__") for name in ("neg", "pow", "lt", "le", "gt", "ge", "eq", "ne")),
+}
+
 
 class SimulatedCupy:
     """Stands where the `cupy` module would."""
 
+    _started_in: int | None = None
+    """The process that first used any simulated device. A fork inherits this, as it inherits a dead CUDA."""
+
     def __init__(self) -> None:
         self.launches = 0
+        self._fusing = False
+        self.require_own_process()
+
+    def require_own_process(self) -> None:
+        if SimulatedCupy._started_in is None:
+            SimulatedCupy._started_in = os.getpid()
+        if SimulatedCupy._started_in != os.getpid():
+            raise BackendError(
+                "the device was started before this process was forked, and cannot be used in it; "
+                "start it after the fork, or spawn the process"
+            )
+
+    def fuse(self, *, kernel_name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        return lambda function: partial(self._launch_fused, function)
+
+    def _launch_fused(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._open(args)
+        if self._fusing:
+            return function(*args)
+        launches, self._fusing = self.launches, True
+        try:
+            return function(*args)
+        finally:
+            self.launches, self._fusing = launches + 1, False
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in SIMULATED_FUNCTIONS:
@@ -71,6 +107,9 @@ class SimulatedCupy:
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, launch: bool = True
     ) -> Any:
+        self.require_own_process()
+        if self._fusing and function not in _FUSIBLE:
+            raise BackendError(f"{function.__name__} cannot be part of a fused kernel")
         result = function(*map(self._open, args), **{key: self._open(value) for key, value in kwargs.items()})
         self.launches += launch
         return None if result is None else DeviceArray(self, np.asarray(result))
@@ -137,9 +176,11 @@ class DeviceArray:
         return checked
 
     def get(self) -> HostArray:
+        self.device.require_own_process()
         return self._data.copy()
 
     def set(self, values: HostArray) -> None:
+        self.device.require_own_process()
         if not isinstance(values, np.ndarray) or (values.shape, values.dtype) != (self.shape, self.dtype):
             raise BackendError("set takes a host array of the same shape and type")
         if not self._data.flags.c_contiguous:

@@ -6,10 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from kvengine._backends.base import Array
+from kvengine._backends.fused import fused
 from kvengine._blocks.block import Block, Name
 from kvengine._errors import ModelError
 from kvengine._graph.builder import Graph, Tensor
-from kvengine._graph.ops import Op
+from kvengine._graph.ops import SIGMOID, Op, exp_below
 from kvengine._spec.hparams import HParams, hparam
 from kvengine._spec.weights import Role
 
@@ -31,12 +32,17 @@ class ExpertParams(HParams):
             raise ModelError(f"n_expert_used ({self.n_expert_used}) must be from 1 to n_expert ({self.n_expert})")
 
 
+@fused
+def _sigmoid(xp: Any, out: Array, scores: Array) -> None:
+    SIGMOID.kernel(xp, out, scores)
+
+
 def _route(xp: Any, out: Array, scores: Array, *, n_used: int, gating: Gating) -> None:
     """The share of each token's best `n_used` experts, and zero for the rest."""
     if gating == "sigmoid":
-        xp.add(xp.tanh(scores * 0.5) * 0.5, 0.5, out=out)
+        _sigmoid(xp, out, scores)
     else:
-        xp.exp(scores - scores.max(axis=-1, keepdims=True), out=out)
+        exp_below(xp, out, scores, scores.max(axis=-1, keepdims=True), None)
     if gating == "best of the softmax":
         out /= out.sum(axis=-1, keepdims=True)
     if n_used < scores.shape[-1]:
@@ -53,7 +59,7 @@ def _route_margin(scores: Array, *, n_used: int, gating: Gating) -> Array:
 
 
 def _mix_experts(xp: Any, out: Array, hidden: Array, down: Array) -> None:
-    xp.copyto(out, xp.matmul(hidden.transpose(1, 0, 2), down.transpose(0, 2, 1)).sum(axis=0))
+    xp.matmul(hidden.transpose(1, 0, 2), down.transpose(0, 2, 1)).sum(axis=0, out=out)
 
 
 ROUTE = Op("route", _route, margin=_route_margin)

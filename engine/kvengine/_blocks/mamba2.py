@@ -60,7 +60,7 @@ class Mamba2Mixer(Block):
             b.reshape(-1, groups, 1, 1, d_state),
             c.reshape(-1, groups, 1, d_state, 1),
         )
-        y = (y.reshape(-1, n_head, width) + x * g.weight(self.skip.name)).reshape(-1, d_inner) * g.silu(z)
+        y = (y.reshape(-1, n_head, width) + x * g.weight(self.skip.name)) * g.silu(z.reshape(-1, n_head, width))
         if self.norm:
             y = g.rms_norm(y.reshape(-1, groups, d_inner // groups), g.weight(self.norm.name), self.eps)
         return self.out(g, y.reshape(-1, d_inner))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvengine._backends.base import Array
+from kvengine._backends.fused import fused
 from kvengine._blocks.block import Block, Name
 from kvengine._graph.builder import Graph, Tensor
 from kvengine._graph.ops import Recurrence
@@ -14,13 +15,23 @@ from kvengine._spec.memory import StateSpec
 from kvengine._spec.weights import Role, Transform
 
 
+@fused
+def _weighed(xp: Any, window: Array, taps: Array) -> Array:
+    return xp.sum(window * taps, axis=1)
+
+
+@fused
+def _decayed(xp: Any, state: Array, decay: Array, x: Array, b: Array) -> Array:
+    return state * decay + x * b
+
+
 def _conv_step(xp: Any, past: Array, x: Array, taps: Array) -> tuple[Array, Array]:
     window = xp.concatenate((past, x[:, None]), axis=1)  # (sequences, taps, channels)
-    return window[:, 1:], (window * taps.T).sum(axis=1)
+    return window[:, 1:], _weighed(xp, window, taps.T)
 
 
 def _ssm_step(xp: Any, state: Array, x: Array, decay: Array, b: Array, c: Array) -> tuple[Array, Array]:
-    state = state * decay + x * b
+    state = _decayed(xp, state, decay, x, b)
     return state, xp.matmul(state, c)
 
 

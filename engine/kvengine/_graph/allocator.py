@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from kvengine._backends.base import Backend, aligned
 from kvengine._graph.node import Node
-from kvengine._graph.scheduler import Schedule
+from kvengine._graph.program import Program
 from kvengine._graph.storage import Storage
 
 
@@ -39,26 +39,26 @@ class _Arena:
 class Layout:
     """Where each computed node lives, for the largest micro-batch. Smaller ones use the start of each span."""
 
-    def __init__(self, schedule: Schedule, result: Node, n_ubatch: int, *, keep_all: bool) -> None:
+    def __init__(self, program: Program, n_ubatch: int, *, keep_all: bool) -> None:
         self.spans: dict[Node, tuple[int, int]] = {}
         self.freed_after: dict[Node, list[Node]] = defaultdict(list)
-        order = schedule.order()
+        order = program.order
         last_reader = {used.owner: node for node in order for used in (node, *node.inputs)}
         for owner, reader in last_reader.items():
-            if owner.kind in ("op", "copy") and owner is not result.owner and not keep_all:
+            if owner.kind in ("op", "copy") and owner is not program.result.owner and not keep_all:
                 self.freed_after[reader].append(owner)
 
         arenas: dict[Backend, _Arena] = defaultdict(_Arena)
         for node in order:
             if node.kind in ("op", "copy"):
                 nbytes = _nbytes(node, n_ubatch)
-                start = arenas[schedule.backends[node]].take(nbytes)
+                start = arenas[program.backends[node]].take(nbytes)
                 self.spans[node] = (start, start + nbytes)
             for owner in self.freed_after[node]:
-                arenas[schedule.backends[owner]].release(*self.spans[owner])
+                arenas[program.backends[owner]].release(*self.spans[owner])
 
         staged: dict[Backend, int] = defaultdict(int)
-        for node, backend in schedule.backends.items():
+        for node, backend in program.backends.items():
             if node.kind == "input" and not backend.on_host:
                 staged[backend] += _nbytes(node, n_ubatch)
         self.compute = {b: Storage("compute", (arena.size,), "u1", b, "compute") for b, arena in arenas.items()}

@@ -10,7 +10,7 @@ import numpy as np
 from kvengine._backends.base import POISON, Array, Backend, HostArray, aligned, typed
 from kvengine._graph.allocator import Layout
 from kvengine._graph.node import OUTPUTS, TOKENS, Node
-from kvengine._graph.scheduler import Schedule
+from kvengine._graph.program import Program
 
 _Step = tuple[Callable[..., object], Callable[[list[Array]], Sequence[Array]]]
 _MOST_BINDINGS = 64
@@ -19,10 +19,12 @@ _MOST_BINDINGS = 64
 class Executor:
     """Make it once the layout's tensors are allocated."""
 
-    def __init__(self, schedule: Schedule, layout: Layout, n_ubatch: int, *, poison: bool) -> None:
-        self._backends = schedule.backends
+    def __init__(self, program: Program, layout: Layout, n_ubatch: int, *, poison: bool) -> None:
+        self._backends = program.backends
         self._layout = layout
-        self._index = {node: i for i, node in enumerate(schedule.backends)}
+        leaves = [node for node in program.backends if not node.inputs]
+        self._twins = program.twins
+        self._index = {node: i for i, node in enumerate((*leaves, *program.order))}
         self._largest: list[Array] = []
         self._inputs: dict[Backend, list[tuple[int, Node]]] = {}
         self._bindings: dict[tuple[int, int], list[Array]] = {}
@@ -34,7 +36,7 @@ class Executor:
 
         self._steps: list[_Step] = []
         self._steps_without_outputs: list[_Step] = []
-        for node in schedule.order():
+        for node in program.order:
             steps = [] if node.kind == "view" else [self._step(node)]
             if poison:
                 steps += [self._poison_step(owner) for owner in layout.freed_after[node]]
@@ -55,8 +57,9 @@ class Executor:
             kernel(*arguments(values))
 
     def read(self, node: Node) -> HostArray:
-        """A node's value after the last run, unless a later node reused its bytes."""
-        return self._backends[node].download(self._values[self._index[node]])
+        """A scheduled node's value after the last run, unless a later node reused its bytes."""
+        twin = self._twins[node]
+        return self._backends[twin].download(self._values[self._index[twin]])
 
     def _bind(self, n_tokens: int, n_outputs: int) -> list[Array]:
         """Every node's array, cut to these lengths."""

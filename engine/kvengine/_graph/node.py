@@ -31,6 +31,7 @@ class Node:
     view: Callable[[Array], Array] | None = None
     storage: Storage | None = None
     contiguous: bool = True
+    """Whether it can be reshaped without a copy. That allows gaps between the rows of two tokens."""
 
     @property
     def owner(self) -> "Node":

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvengine._backends.base import Array, Shape
+from kvengine._backends.fused import fused
 from kvengine._errors import ModelError
 
 
@@ -27,6 +28,14 @@ class Op:
     """Whether it changes its first input, and so must run where that input lives."""
     margin: Callable[..., Array] | None = None
     """For an op that jumps, such as expert routing: `margin(*inputs, **params)` is each token's distance to a jump."""
+
+
+class Pointwise(Op):
+    """Its kernel keeps the rules of `fused`, takes None for `out`, and returns the result. Its params are numbers."""
+
+
+class Headwise(Op):
+    """It does the same to each head of its first input, (tokens, heads, width), and has no params."""
 
 
 @dataclass(frozen=True)
@@ -60,52 +69,80 @@ def _linear_shape(x: Shape, weight: Shape) -> Shape:
     return (*x[:-1], weight[0])
 
 
-def _rms_norm(xp: Any, out: Array, x: Array, weight: Array | None = None, *, eps: float) -> None:
-    if xp is np and x.size == x.shape[-1]:  # one row on the host, where scalars are much quicker than arrays
-        row = x.ravel()
-        xp.multiply(x, (float(row.dot(row)) / row.size + eps) ** -0.5, out=out)
-    else:
-        xp.multiply(x, x, out=out)
-        xp.divide(x, xp.sqrt(out.sum(axis=-1, keepdims=True) / x.shape[-1] + eps), out=out)
+@fused
+def _sum_of_squares(xp: Any, x: Array) -> Array:
+    return xp.sum(x * x, axis=-1)
+
+
+@fused
+def _normalise(xp: Any, out: Array, x: Array, squares: Array, weight: Array | None, width: int, eps: float) -> None:
+    xp.divide(x, xp.sqrt(squares / width + eps), out=out)
     if weight is not None:
         out *= weight
 
 
+def _rms_norm(xp: Any, out: Array, x: Array, weight: Array | None = None, *, eps: float) -> None:
+    if xp is np and x.size == x.shape[-1]:  # one row on the host, where scalars are much quicker than arrays
+        row = x.ravel()
+        xp.multiply(x, (float(row.dot(row)) / row.size + eps) ** -0.5, out=out)
+        if weight is not None:
+            out *= weight
+    else:
+        _normalise(xp, out, x, _sum_of_squares(xp, x)[..., None], weight, x.shape[-1], eps)
+
+
+@fused
+def _centred(xp: Any, x: Array, total: Array, width: int) -> Array:
+    return x - total / width
+
+
 def _layer_norm(xp: Any, out: Array, x: Array, weight: Array | None = None, *, eps: float) -> None:
-    _rms_norm(xp, out, x - x.sum(axis=-1, keepdims=True) / x.shape[-1], weight, eps=eps)
+    _rms_norm(xp, out, _centred(xp, x, x.sum(axis=-1, keepdims=True), x.shape[-1]), weight, eps=eps)
 
 
 def _linear_by_head(xp: Any, out: Array, x: Array, weight: Array) -> None:
     xp.copyto(out, xp.matmul(x.transpose(1, 0, 2), weight.transpose(0, 2, 1)).transpose(1, 0, 2))
 
 
-def _sigmoid(xp: Any, out: Array, x: Array) -> None:
-    xp.tanh(x * 0.5, out=out)  # unlike exp(-x), this cannot overflow
+def _sigmoid(xp: Any, out: Array, x: Array) -> Array:
+    out = xp.tanh(x * 0.5, out=out)  # unlike exp(-x), this cannot overflow
     out *= 0.5
     out += 0.5
+    return out
 
 
-def _silu(xp: Any, out: Array, x: Array) -> None:
+def _silu(xp: Any, out: Array, x: Array) -> Array:
     half = x * 0.5
-    xp.tanh(half, out=out)
+    out = xp.tanh(half, out=out)
     out *= half
     out += half
+    return out
 
 
-def _gelu(xp: Any, out: Array, x: Array) -> None:
+def _gelu(xp: Any, out: Array, x: Array) -> Array:
     slope = math.sqrt(2 / math.pi)
-    xp.tanh((x * x * (0.044715 * slope) + slope) * x, out=out)
+    out = xp.tanh((x * x * (0.044715 * slope) + slope) * x, out=out)
     out += 1.0
     out *= x
     out *= 0.5
+    return out
 
 
-def _gelu_erf(xp: Any, out: Array, x: Array) -> None:
+def _gelu_erf(xp: Any, out: Array, x: Array) -> Array:
     """NumPy has no erf. This is formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of it."""
     size = xp.absolute(x)
     t = 1 / (1 + size * (0.3275911 / math.sqrt(2)))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
-    xp.subtract(xp.maximum(x, 0.0), size * series * xp.exp(x * x * -0.5) * 0.5, out=out)
+    return xp.subtract(xp.maximum(x, 0.0), size * series * xp.exp(x * x * -0.5) * 0.5, out=out)
+
+
+@fused
+def exp_below(xp: Any, out: Array, scores: Array, top: Array, scale: float | None) -> None:
+    """The numerators of a softmax."""
+    xp.subtract(scores, top, out=out)
+    if scale is not None:
+        out *= scale
+    xp.exp(out, out=out)
 
 
 def _concat(xp: Any, out: Array, *pieces: Array) -> None:
@@ -115,20 +152,20 @@ def _concat(xp: Any, out: Array, *pieces: Array) -> None:
         start += piece.shape[-1]
 
 
-ADD = Op("add", lambda xp, out, a, b: xp.add(a, b, out=out), broadcast)
-SUB = Op("sub", lambda xp, out, a, b: xp.subtract(a, b, out=out), broadcast)
-MUL = Op("mul", lambda xp, out, a, b: xp.multiply(a, b, out=out), broadcast)
-SCALE = Op("scale", lambda xp, out, x, *, by: xp.multiply(x, by, out=out))
-OFFSET = Op("offset", lambda xp, out, x, *, by: xp.add(x, by, out=out))
-EXP = Op("exp", lambda xp, out, x: xp.exp(x, out=out))
-TANH = Op("tanh", lambda xp, out, x: xp.tanh(x, out=out))
-SOFTPLUS = Op("softplus", lambda xp, out, x: xp.logaddexp(x, 0.0, out=out))
-SIGMOID = Op("sigmoid", _sigmoid)
-SILU = Op("silu", _silu)
-GELU = Op("gelu", _gelu)
-GELU_ERF = Op("gelu_erf", _gelu_erf)
-CLAMP = Op("clamp", lambda xp, out, x, *, low, high: xp.minimum(xp.maximum(x, low), high, out=out))
-SUM = Op("sum", lambda xp, out, x: xp.copyto(out, x.sum(axis=-1, keepdims=True)), lambda x: (*x[:-1], 1))
+ADD = Pointwise("add", lambda xp, out, a, b: xp.add(a, b, out=out), broadcast)
+SUB = Pointwise("sub", lambda xp, out, a, b: xp.subtract(a, b, out=out), broadcast)
+MUL = Pointwise("mul", lambda xp, out, a, b: xp.multiply(a, b, out=out), broadcast)
+SCALE = Pointwise("scale", lambda xp, out, x, *, by: xp.multiply(x, by, out=out))
+OFFSET = Pointwise("offset", lambda xp, out, x, *, by: xp.add(x, by, out=out))
+EXP = Pointwise("exp", lambda xp, out, x: xp.exp(x, out=out))
+TANH = Pointwise("tanh", lambda xp, out, x: xp.tanh(x, out=out))
+SOFTPLUS = Pointwise("softplus", lambda xp, out, x: xp.logaddexp(x, 0.0, out=out))
+SIGMOID = Pointwise("sigmoid", _sigmoid)
+SILU = Pointwise("silu", _silu)
+GELU = Pointwise("gelu", _gelu)
+GELU_ERF = Pointwise("gelu_erf", _gelu_erf)
+CLAMP = Pointwise("clamp", lambda xp, out, x, *, low, high: xp.minimum(xp.maximum(x, low), high, out=out))
+SUM = Op("sum", lambda xp, out, x: x.sum(axis=-1, keepdims=True, out=out), lambda x: (*x[:-1], 1))
 LAYER_NORM = Op("layer_norm", _layer_norm)
 LINEAR_BY_HEAD = Op("linear_by_head", _linear_by_head, lambda x, weight: (x[0], *weight[:2]))
 RMS_NORM = Op("rms_norm", _rms_norm)

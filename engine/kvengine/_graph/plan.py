@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kvengine._graph.allocator import Layout
 from kvengine._graph.node import OUTPUTS, TOKENS, Kind, Node
+from kvengine._graph.program import Program
 from kvengine._graph.scheduler import Schedule
 
 
@@ -20,7 +21,7 @@ class PlanNode:
     buffer: str
     """The type of buffer that holds it: weights, kv, swa, state, compute or input."""
     span: tuple[int, int] | None
-    """Its bytes in the compute buffer; for a view, its source's."""
+    """Its bytes in the compute buffer; for a view, its source's. Joined nodes share one; absorbed ones have none."""
     reason: str
     """Why it is on this backend."""
     inputs: tuple[str, ...]
@@ -46,7 +47,7 @@ class Plan:
         return tuple(node for split in self.splits for node in (*split.copies, *split.nodes))
 
 
-def describe(schedule: Schedule, layout: Layout) -> Plan:
+def describe(schedule: Schedule, program: Program, layout: Layout) -> Plan:
     def one(node: Node) -> PlanNode:
         owner = node.owner
         buffer = owner.storage.part if owner.storage else "input" if owner.kind == "input" else "compute"
@@ -58,7 +59,7 @@ def describe(schedule: Schedule, layout: Layout) -> Plan:
             dtype=node.dtype.name,
             backend=schedule.backends[node].name,
             buffer=buffer,
-            span=layout.spans.get(owner),
+            span=layout.spans.get(program.twins[node].owner),
             reason=schedule.reasons.get(node, ""),
             inputs=tuple(source.name for source in node.inputs),
         )

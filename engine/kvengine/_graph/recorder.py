@@ -68,7 +68,9 @@ class Recorded:
             raise ModelError(f"{self.node.name}[{index}] must be a slice that keeps all the tokens")
         shape = (self.shape[0], *result.shape[1:]) if token_axis else result.shape
         source = self._g.apply(ops.CONTIGUOUS, self) if self.node.kind == "input" else self
-        return self._g.view("slice", source, shape, lambda array: array[index], contiguous=False)
+        unbroken = token_axis and np.empty((1, *self.shape[1:]), bool)[index].flags.c_contiguous
+        contiguous = unbroken and node_of(source).contiguous
+        return self._g.view("slice", source, shape, lambda array: array[index], contiguous=contiguous)
 
     def __add__(self, other: Tensor | float) -> Tensor:
         if isinstance(other, int | float):

@@ -14,8 +14,9 @@ from kvengine._errors import BackendError
 class Storage:
     """A declared tensor. It has no memory until `allocate` gives it an `array`."""
 
-    __slots__ = ("array", "backend", "dtype", "name", "nbytes", "part", "shape")
+    __slots__ = ("_start", "array", "backend", "dtype", "name", "nbytes", "part", "shape")
     array: Array
+    _start: tuple[Array, int]  # its buffer, and its offset there
 
     def __init__(
         self, name: str, shape: Shape, dtype: DTypeLike = np.float32, backend: Backend = CPU, part: str = ""
@@ -64,10 +65,16 @@ def allocate(tensors: Iterable[Storage], *, fill: float | None = None) -> dict[s
         offset = 0
         for tensor in group:
             tensor.array = typed(buffers[backend], offset, tensor.shape, tensor.dtype)
+            tensor._start = (buffers[backend], offset)
             offset += tensor.nbytes
         if fill is not None:
             _fill(buffers[backend], group, fill)
     return {backend.name: buffer for backend, buffer in buffers.items()}
+
+
+def overlay(tensor: Storage, first: Storage) -> None:
+    """Give `tensor` the memory of `first`, and of as many of the tensors allocated after that as it needs."""
+    tensor.array = typed(*first._start, tensor.shape, tensor.dtype)
 
 
 def _fill(buffer: Array, tensors: list[Storage], value: float) -> None:

@@ -3,13 +3,32 @@
 from typing import Any
 
 from kvengine._backends.base import Array
-from kvengine._graph.ops import Op
+from kvengine._backends.fused import fused
+from kvengine._graph.ops import Op, exp_below
 from kvengine._memory.formats import CacheFormat
 from kvengine._spec.memory import AttentionSpec
 
 
 def _store(xp: Any, cache: Array, values: Array, cells: Array, *, format: CacheFormat) -> None:
     cache[cells] = format.encode(xp, values)
+
+
+@fused
+def _adjust(
+    xp: Any, scores: Array, scale: float, softcap: float | None, slopes: Array, distances: Array, mask: Array
+) -> None:
+    scores *= scale
+    if softcap is not None:
+        xp.multiply(xp.tanh(scores / softcap), softcap, out=scores)
+    if slopes is not None:
+        scores -= slopes * distances
+    if mask is not None:
+        scores += mask
+
+
+@fused
+def _add_sinks(xp: Any, total: Array, sinks: Array, top: Array) -> None:
+    total += xp.exp(sinks - top)
 
 
 def _attend(
@@ -31,23 +50,18 @@ def _attend(
     v = format.decode(xp, v_cache.take(cells, axis=0)).transpose(1, 0, 2)
     q = q.reshape(n_tokens, n_kv, group, width).transpose(1, 2, 0, 3).reshape(n_kv, -1, width)
     scores = xp.matmul(q, k).reshape(n_kv, group, n_tokens, -1)  # the cells are last
-    scores *= spec.scale
-    if spec.softcap is not None:
-        xp.multiply(xp.tanh(scores / spec.softcap), spec.softcap, out=scores)
-    if spec.slopes is not None:
-        slopes, distances, *_ = extras
-        scores -= slopes.reshape(n_kv, group, 1, 1) * distances
-    if mask.size:
-        scores += mask
+    slopes, distances = (None, None) if spec.slopes is None else (extras[0].reshape(n_kv, group, 1, 1), extras[1])
+    only_scaled = spec.scale > 0 and spec.softcap is None and slopes is None and not mask.size and not has_sinks
+    if not only_scaled:  # or else the top is the same score with and without the scale, which can wait
+        _adjust(xp, scores, spec.scale, spec.softcap, slopes, distances, mask if mask.size else None)
     top = scores.max(axis=-1, keepdims=True)
     if has_sinks:
         sinks = extras[-1].reshape(n_kv, group, 1, 1)
         top = xp.maximum(top, sinks)
-    scores -= top
-    xp.exp(scores, out=scores)
+    exp_below(xp, scores, scores, top, spec.scale if only_scaled else None)
     total = scores.sum(axis=-1, keepdims=True)
     if has_sinks:
-        total += xp.exp(sinks - top)
+        _add_sinks(xp, total, sinks, top)
     mixed = xp.matmul(scores.reshape(n_kv, group * n_tokens, -1), v).reshape(n_kv, group, n_tokens, -1)
     xp.divide(mixed, total, out=out.reshape(n_tokens, n_kv, group, -1).transpose(1, 2, 0, 3))
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from kvengine._backends.base import Array, HostArray
-from kvengine._graph.ops import Op
+from kvengine._backends.fused import fused
+from kvengine._graph.ops import Headwise
 from kvengine._spec.memory import Rope
 
 _PHASES = np.array([0.0, -math.pi / 2]).reshape(2, 1, 1, 1)  # one cosine call gives both tables
@@ -34,11 +35,13 @@ class Rotation:
 rotation_for = functools.lru_cache(maxsize=256)(Rotation)
 
 
+@fused
+def _turn(xp: Any, out: Array, x: Array, partners: Array, cos: Array, sin: Array) -> None:
+    xp.add(x * cos, partners * sin, out=out)
+
+
 def rotate(xp: Any, out: Array, x: Array, table: Array, partner: Array) -> None:
-    turned = x.take(partner, axis=-1)
-    turned *= table[1]
-    xp.multiply(x, table[0], out=out)
-    out += turned
+    _turn(xp, out, x, x.take(partner, axis=-1), table[0], table[1])
 
 
-ROPE = Op("rope", rotate)
+ROPE = Headwise("rope", rotate)

@@ -24,6 +24,7 @@ from kvengine.ext import (
     Sum,
     Tensor,
     Weight,
+    fused,
     register,
 )
 
@@ -59,9 +60,14 @@ class _Attention(SelfAttention):
         return self.output(g, self.attended(g, self.q_norm(g, q), None, None))
 
 
+@fused
+def _excess(xp: Any, out: Array, centred: Array, variance: Array, cutoff: float) -> None:
+    xp.maximum(centred - xp.sqrt(variance) * cutoff, 0.0, out=out)
+
+
 def _strongest(xp: Any, out: Array, x: Array, *, cutoff: float) -> None:
     centred = x - x.mean(axis=-1, keepdims=True)
-    xp.maximum(centred - xp.sqrt((centred * centred).mean(axis=-1, keepdims=True)) * cutoff, 0.0, out=out)
+    _excess(xp, out, centred, (centred * centred).mean(axis=-1, keepdims=True), cutoff)
 
 
 STRONGEST = Op("strongest", _strongest)

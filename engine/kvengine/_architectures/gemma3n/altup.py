@@ -6,16 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from kvengine.ext import Apply, Array, Block, Chain, Graph, Linear, Name, Op, RMSNorm, Role, Scale, Tensor, Transform
+from kvengine.ext import (
+    Apply,
+    Array,
+    Block,
+    Chain,
+    Graph,
+    Linear,
+    Name,
+    Op,
+    RMSNorm,
+    Role,
+    Scale,
+    Tensor,
+    Transform,
+    fused,
+)
 
 from .params import Gemma3nParams
 
 COPIES = 4
 
 
+@fused
+def _stretch(xp: Any, out: Array, x: Array, own_square: Array, wanted_square: Array) -> None:
+    xp.multiply(x, xp.sqrt(wanted_square / xp.maximum(own_square, 1e-5)), out=out)
+
+
 def _as_long(xp: Any, out: Array, x: Array, model: Array) -> None:
-    squares = (model * model).mean(axis=-1, keepdims=True) / xp.maximum((x * x).mean(axis=-1, keepdims=True), 1e-5)
-    xp.multiply(x, xp.sqrt(squares), out=out)
+    _stretch(xp, out, x, (x * x).mean(axis=-1, keepdims=True), (model * model).mean(axis=-1, keepdims=True))
 
 
 AS_LONG = Op("as_long", _as_long)

@@ -20,15 +20,21 @@ from kvengine.ext import (
     StateSpec,
     Tensor,
     Transform,
+    fused,
 )
 
 from .params import Qwen3NextParams
 
 
+@fused
+def _correct(xp: Any, state: Array, k: Array, v: Array, held: Array, beta: Array) -> None:
+    state += k * ((v - held) * beta)
+
+
 def _delta_step(xp: Any, state: Array, v: Array, q: Array, k: Array, decay: Array, beta: Array) -> tuple[Array, Array]:
     """The state is (sequences, key heads, value heads of each, keys, values); `v`, `q` and `k` are rows."""
     state = state * decay
-    state += k.transpose(0, 1, 2, 4, 3) * ((v - xp.matmul(k, state)) * beta)
+    _correct(xp, state, k.transpose(0, 1, 2, 4, 3), v, xp.matmul(k, state), beta)
     return state, xp.matmul(q, state)
 
 

@@ -18,6 +18,7 @@ from kvengine.ext import (
     StateSpec,
     Tensor,
     Weight,
+    fused,
 )
 
 from .params import Rwkv7Params
@@ -25,13 +26,17 @@ from .params import Rwkv7Params
 _GROUP_EPS = 64e-5
 
 
+@fused
+def _rewritten(xp: Any, state: Array, decay: Array, held: Array, new: Array, v: Array, k: Array) -> Array:
+    return state * decay - held * new + v * k
+
+
 def _wkv_step(
     xp: Any, state: Array, r: Array, decay: Array, k: Array, v: Array, old: Array, new: Array
 ) -> tuple[Array, Array]:
     """The state is (sequences, heads, values, keys). What it holds under the key `old` is partly erased."""
-    state = (
-        state * decay[:, :, None] - xp.matmul(state, old[..., None]) * new[:, :, None] + v[..., None] * k[:, :, None]
-    )
+    held = xp.matmul(state, old[..., None])
+    state = _rewritten(xp, state, decay[:, :, None], held, new[:, :, None], v[..., None], k[:, :, None])
     return state, xp.matmul(state, r[..., None])[..., 0]
 
 
