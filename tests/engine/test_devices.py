@@ -1,11 +1,16 @@
 import inspect
+import os
 import re
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
-from kvengine import BackendError
+from kvcheck.cli import app
+from kvengine import BackendError, Traffic
 from kvengine.ext import SIMULATED_FUNCTIONS, SIMULATED_METHODS, get_backend, simulated_backend, to_backend
 
 HOST = np.ones(3, np.float32)
@@ -49,6 +54,38 @@ def test_the_simulated_device_has_its_own_buffers_and_counts_work():
     used = device.traffic()
     assert (used.launches, used.uploads, used.downloads) == (2, 1, 1)
     assert not hasattr(device.xp, "einsum")
+
+
+FORKING = """
+import os
+import numpy as np
+from kvengine import BackendError
+from kvengine.ext import simulated_backend, to_backend
+
+def in_a_fork(action):
+    if not (pid := os.fork()):
+        try:
+            action()
+            print("works", flush=True)
+        except BackendError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+host = np.ones(3)
+in_a_fork(lambda: to_backend(simulated_backend(), host) * 2)
+x = to_backend(simulated_backend(), host)
+for action in (lambda: x * 2, x.get, lambda: x.set(host), simulated_backend):
+    in_a_fork(action)
+print((x * 2).get().sum())
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_the_simulated_device_works_in_a_fork_only_if_it_was_not_started_before():
+    fresh, *inherited, parent = subprocess.check_output([sys.executable, "-c", FORKING], text=True).splitlines()
+    assert (fresh, parent) == ("works", "6.0")
+    assert ["started before this process was forked" in line for line in inherited] == [True] * 4
 
 
 def parameters(function):
@@ -98,6 +135,39 @@ def test_cuda_without_a_device_says_so(monkeypatch):
     monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", no_device)
     with pytest.raises(BackendError, match="a CUDA device is missing"):
         get_backend("cuda")
+
+
+@pytest.fixture
+def working_cupy(monkeypatch):
+    """The simulated device in CuPy's place, with as much of its runtime as the backend asks for."""
+    xp = simulated_backend().xp
+    xp.cuda = SimpleNamespace(runtime=SimpleNamespace(memGetInfo=lambda: (2**30, 2**30)))
+    xp.get_default_memory_pool = lambda: SimpleNamespace(free_bytes=lambda: 0)
+    monkeypatch.setitem(sys.modules, "cupy", xp)
+    return xp
+
+
+def test_the_probe_is_not_counted_as_traffic(working_cupy):
+    assert get_backend("cuda").traffic() == Traffic()
+
+
+@pytest.mark.parametrize(
+    ("part", "error", "what"),
+    [
+        ("fuse", RuntimeError("Failed to find CUDA headers"), "compile a kernel"),
+        ("fuse", OSError("libnvrtc.so.12: cannot open shared object file"), "compile a kernel"),
+        ("matmul", ImportError("libcublas.so.12: cannot open shared object file"), "multiply matrices"),
+    ],
+)
+def test_cuda_without_the_toolkit_says_so_and_gives_the_remedy(part, error, what, working_cupy):
+    def missing(*args, **kwargs):
+        raise error
+
+    setattr(working_cupy, part, missing)
+    with pytest.raises(BackendError, match=rf"cannot {what}.*{error}.*Toolkit.*pip install '\.\[cuda13\]'"):
+        get_backend("cuda")
+    done = CliRunner().invoke(app, ["run", "--backend", "cuda"])
+    assert (done.exit_code, "Toolkit" in done.stderr) == (2, True)
 
 
 def test_tf32_is_refused(monkeypatch):
