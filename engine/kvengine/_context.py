@@ -162,8 +162,8 @@ class Context(Blueprint):
         """The work that this context's devices have been given so far. Subtract two readings."""
         return sum((backend.traffic() for backend in self._placement.backends.values()), Traffic())
 
-    def _origin(self) -> tuple[bytes, str]:
-        return self.model.fingerprint, self.options.cache_type if self.model.memory_spec.attention else "f32"
+    def _origin(self) -> tuple[Model, str]:
+        return self.model, self.options.cache_type if self.model.memory_spec.attention else "f32"
 
 
 def _in_batch_order(node: Node, pieces: list[HostArray], micro_batches: list[MicroBatch]) -> HostArray:

@@ -1,13 +1,12 @@
 """A model: an architecture, its hyperparameters and its weights."""
 
-import dataclasses
 import functools
 import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
 from kvengine._formats.contents import Contents
 from kvengine._graph.storage import Storage, allocate
+from kvengine._likeness import Likeness, constants, likeness_of
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams
 from kvengine._spec.tokenizer import Tokenizer
@@ -97,22 +97,21 @@ class Model:
 
     @functools.cached_property
     def fingerprint(self) -> bytes:
-        """Equal for models that compute the same. A saved state carries it."""
+        """Equal for models with the same constants and the same weights, bit for bit. A saved state carries it."""
         spec = self.memory_spec
         digest = hashlib.sha256(self.arch.encode())
         for layer in spec.attention:
             window = (layer.window.size, layer.window.chunked) if layer.window else ()
             rates = (*layer.rope.frequencies, layer.rope.gain) if layer.rope else ()
             digest.update(np.array((layer.layer, layer.scale, layer.softcap or 0, *window, *rates), "<f4").tobytes())
-        for field in dataclasses.fields(self.hparams):
-            value = getattr(self.hparams, field.name)
-            # The weights show the sizes, but not constants such as eps. Leaving out those at their default lets a
-            # later version add one without disowning saved states.
-            if isinstance(value, float) and np.float32(value) != np.float32(cast(float, field.default)):
-                digest.update(field.name.encode() + np.array(value, "<f4").tobytes())
+        digest.update(constants(self.hparams))
         for name in sorted(self.weights):
             digest.update(self.weights[name].data)
         return digest.digest()
+
+    @functools.cached_property
+    def _likeness(self) -> Likeness:
+        return likeness_of(self.architecture, self.hparams, self.memory_spec, self.declarations, self.weights)
 
     def __repr__(self) -> str:
         return f"<Model {self.arch}, {sum(array.size for array in self.weights.values()):,} weights>"

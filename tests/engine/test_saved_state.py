@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcheck import tiny_model
-from kvengine import BadState, Batch, Context, HistoryLost, MemoryFull, Refused
+from kvengine import BadState, Batch, Context, HistoryLost, MemoryFull, Model, Refused
+from kvengine.ext import architectures
 
 ARCHS = ["llama", "gemma3", "mamba2", "granitehybrid"]
 
@@ -101,6 +102,64 @@ def test_any_changed_byte_is_noticed(data):
     state[data.draw(st.integers(0, 200) | st.integers(0, len(state) - 1))] ^= data.draw(st.integers(1, 255))
     with pytest.raises(BadState):
         context.load_state(state, 3)
+
+
+def state_of(model):
+    context = Context(model)
+    context.decode(Batch.of({0: [1, 2, 3]}))
+    return context.save_state()
+
+
+def continued(model, state):
+    context = Context(model)
+    context.load_state(state)
+    return probe(context, 0)
+
+
+@pytest.mark.parametrize(
+    ("arch", "hparams"),
+    [
+        *((a.name, {}) for a in architectures() if type(a).__module__.startswith("kvengine.")),
+        ("lfm2", {"window": 2, "rope_base": 100}),
+        ("falcon-h1", {"key_factor": 0.3, "embedding_factor": 5.7, "ssm_in_factor": 1.1}),
+        ("llama", {"rope_scaling": "llama3", "rope_factor": 8}),
+        ("llama", {"rope_scaling": "yarn", "rope_factor": 3.3, "rope_base": 1234.567, "eps": 3e-6}),
+    ],
+)
+def test_a_model_takes_its_own_state_through_every_format(arch, hparams, tmp_path):
+    models = [tiny_model(arch, **hparams)]
+    for source, name in ((0, "a.gguf"), (0, "b"), (2, "c"), (3, "d.gguf")):
+        models[source].save(tmp_path / name)
+        models.append(Model.load(tmp_path / name))
+    first, *others = models
+    wanted = continued(first, state := state_of(first))
+    for other in others:
+        assert np.allclose(continued(other, state), wanted, atol=1e-4)
+        assert np.allclose(continued(first, state_of(other)), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["blk.0.ssm_a", "blk.1.attn_q.weight", "blk.1.attn_v.weight"])
+@pytest.mark.parametrize("change", ["one number", "two numbers swapped", "half precision"])
+def test_more_than_rounding_in_one_weight_makes_another_model(name, change):
+    model = tiny_model("granitehybrid")
+    changed = model.weights[name].copy()
+    if change == "one number":
+        changed.flat[0] += 1e-3
+    elif change == "two numbers swapped":
+        changed.flat[:2] = changed.flat[1], changed.flat[0]
+    else:
+        changed = changed.astype(np.float16)
+    other = Model(model.architecture, model.hparams, lambda weight: {**model.weights, name: changed}[weight.name])
+    with pytest.raises(BadState, match="another model"):
+        Context(other).load_state(state_of(model))
+
+
+@pytest.mark.parametrize("hparams", [{"window": 3}, {"window": 0}, {"rope_base": 101}, {"eps": 1e-6}])
+def test_another_constant_makes_another_model_under_any_name(hparams, tmp_path):
+    usual = {"window": 2, "rope_base": 100}
+    tiny_model("lfm2", **usual | hparams).save(tmp_path / "other")
+    with pytest.raises(BadState, match="another model"):
+        Context(Model.load(tmp_path / "other")).load_state(state_of(tiny_model("lfm2", **usual)))
 
 
 def resealed(state, arrays):

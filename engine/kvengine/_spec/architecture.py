@@ -50,5 +50,9 @@ class Architecture(ABC, Generic[P]):
         """Keys that some other engine insists on. They are written to files, and never read."""
         return {}
 
+    def canonical(self, hp: P) -> tuple["Architecture[Any]", HParams]:
+        """If some format stores this model as another architecture: that one, so that both take the same states."""
+        return self, hp
+
     def file_keys(self, hp: P, format: Format) -> dict[str, Any]:
         return {**self.courtesy_keys(hp, format), **hp.write(format), **self.implied_keys(hp, format)}

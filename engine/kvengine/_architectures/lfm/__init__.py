@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from kvengine.ext import Block, Chain, Decoder, Format, GatedMLP, Name, Residual, Rope, register
+from kvengine.ext import Architecture, Block, Chain, Decoder, Format, GatedMLP, HParams, Name, Residual, Rope, register
 
 from .mixers import LfmAttention, ShortConv
 from .params import Lfm2Params, Lfm3Params, LfmParams
@@ -63,10 +63,16 @@ class Lfm2(_Lfm[Lfm2Params]):
     def file_keys(self, hp: Lfm2Params, format: Format) -> dict[str, Any]:
         if format == "gguf" or not hp.window:
             return super().file_keys(hp, format)
-        # transformers' LFM2 has no window, but its LFM3 without gates and extra norms is the same model.
-        sliding: dict[str, Any] = {"window_layers": hp.attention_layers, "window_rope_base": hp.rope_base}
-        same = Lfm3Params(**vars(hp) | sliding, sandwich=False, gated=False)
-        return {"model_type": Lfm3.hf_type, "architectures": [Lfm3.hf_class], **Lfm3().file_keys(same, format)}
+        return {"model_type": Lfm3.hf_type, "architectures": [Lfm3.hf_class], **Lfm3().file_keys(_as_lfm3(hp), format)}
+
+    def canonical(self, hp: Lfm2Params) -> tuple[Architecture[Any], HParams]:
+        return (Lfm3(), _as_lfm3(hp)) if hp.window and hp.rope_scaling == "none" else (self, hp)
+
+
+def _as_lfm3(hp: Lfm2Params) -> Lfm3Params:
+    """transformers' LFM2 has no window, but its LFM3 without gates and extra norms is the same model."""
+    sliding: dict[str, Any] = {"window_layers": hp.attention_layers, "window_rope_base": hp.rope_base}
+    return Lfm3Params(**vars(hp) | sliding, sandwich=False, gated=False)
 
 
 @register
