@@ -177,6 +177,15 @@ def test_any_value_in_a_config_is_shrunk_or_refused(tmp_path):
     assert set(statuses) == {0, 2}
 
 
+@pytest.mark.parametrize(
+    ("model_type", "cause"), [("vit", "vit is not a causal language model"), ("mixtrall", "Did you mean mixtral")]
+)
+def test_a_config_of_no_language_model_is_refused_in_a_line_or_two(model_type, cause, tmp_path):
+    with pytest.raises(ModelError, match=cause) as refusal:
+        catalogue.arch_like(written(tmp_path / "config.json", {"model_type": model_type}))
+    assert len(str(refusal.value)) < 200
+
+
 def test_the_source_is_not_overwritten(tmp_path):
     assert make(tmp_path, like=written(tmp_path / "config.json", MIXTRAL)) == 2
     assert json.loads((tmp_path / "config.json").read_text()) == MIXTRAL

@@ -1,6 +1,7 @@
 """Models that transformers computes: one built from a shrunk config, and a real folder."""
 
 import copy
+import difflib
 import json
 import os
 from collections.abc import Mapping
@@ -125,8 +126,12 @@ def _causal_config(library: Any, source: Mapping[str, Any]) -> Any:
     for key in ("text_config", "llm_config", "language_config"):
         if isinstance(source.get(key), dict) and "model_type" in source[key]:
             return _causal_config(library, source[key])
+    if name in library.CONFIG_MAPPING:
+        raise ModelError(f"{name} is not a causal language model in transformers, and its config nests none")
     own_code = "it comes with its own code, which is never run, and " if "auto_map" in source else ""
-    raise ModelError(f"{own_code}transformers has an {unknown('causal model_type', name, causal_types())}")
+    near = difflib.get_close_matches(name, causal_types(), n=3)
+    hint = f"Did you mean {' or '.join(near)}? " if near else ""
+    raise ModelError(f"{own_code}transformers has no model_type {name!r}. {hint}`kvcheck list` shows those that it has")
 
 
 def _require_layers(config: Mapping[str, Any]) -> None:
