@@ -88,6 +88,13 @@ def test_the_simulated_device_works_in_a_fork_only_if_it_was_not_started_before(
     assert ["started before this process was forked" in line for line in inherited] == [True] * 4
 
 
+def test_workers_check_cases_on_a_device(backend, tmp_path):
+    command = [sys.executable, "-m", "kvcheck", "run", "llama", "--backend", backend, "--jobs", "2", "--examples", "4"]
+    output = subprocess.check_output(command, text=True, cwd=tmp_path, stderr=subprocess.STDOUT)
+    assert re.search(r"\b4 cases, [1-9]\d* operations", output), output
+    assert "skipped" not in output
+
+
 def parameters(function):
     """Cython puts a method's signature at the start of its docstring."""
     try:
