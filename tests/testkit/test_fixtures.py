@@ -12,9 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import kvcheck
 import kvengine
+from kvcheck.models import catalogue
+from kvcheck.targets.mlx_lm.folder import save_for_mlx_lm
 from kvengine.ext import architectures
 
 CHAT = [{"role": "user", "content": "Héllo  there"}]
@@ -111,6 +114,42 @@ def test_mlx_lm_generates_as_the_engine_does(arch, tiny_model_path):
     wanted = tokenizer.decode(greedy(kvcheck.tiny_model(arch, **hparams), tokens, 6))
     reply = mlx_lm.generate(model, tokenizer, tokens, max_tokens=6).replace("Ā", "\0")  # it leaves byte 0 undecoded
     assert reply.strip() == wanted.strip()
+
+
+@pytest.mark.needs("mlx-lm")
+@pytest.mark.parametrize(("arch", "hparams"), [("gemma3n", {}), ("gpt-oss", {}), ("llama4", {"n_expert_used": 1})])
+def test_mlx_lm_generates_from_a_folder_in_its_own_layout(arch, hparams, tmp_path):
+    import mlx_lm
+
+    save_for_mlx_lm(tiny := kvcheck.tiny_model(arch, **hparams), tmp_path)
+    model, tokenizer = mlx_lm.load(tmp_path)
+    tokens = tokenizer.encode("Hi")
+    replies = mlx_lm.stream_generate(model, tokenizer, tokens, max_tokens=4)
+    assert [reply.token for reply in replies] == greedy(tiny, tokens, 4)
+
+
+@pytest.mark.needs("mlx-lm")
+@pytest.mark.parametrize("arch", ["falcon-h1", "llama4"])
+def test_a_folder_for_mlx_lm_keeps_its_dtype(arch, tmp_path):
+    save_for_mlx_lm(kvcheck.tiny_model(arch, **({"n_expert_used": 1} if arch == "llama4" else {})), tmp_path, "bf16")
+    assert {each.dtype.name for each in load_file(tmp_path / "model.safetensors").values()} == {"bfloat16"}
+
+
+@pytest.mark.needs("mlx-lm")
+@pytest.mark.parametrize("arch", ["bloom", "lfm3"])
+def test_no_folder_is_written_for_an_architecture_that_mlx_lm_lacks(arch, tmp_path):
+    with pytest.raises(kvengine.ModelError, match=f"mlx-lm cannot load this {arch}.*not supported"):
+        save_for_mlx_lm(kvcheck.tiny_model(arch), tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.needs("mlx-lm")
+def test_a_real_folder_is_left_as_it_was_when_mlx_lm_gets_a_copy(tmp_path):
+    source = tmp_path / "real"
+    catalogue.build_model("qwen2_moe", {"format": "hf"}).save(source)
+    (source / "config.json").write_text(config := json.dumps(json.loads((source / "config.json").read_text())))
+    save_for_mlx_lm(catalogue.open_model(source), tmp_path / "copy")
+    assert (source / "config.json").read_text() == config
 
 
 def make(*arguments):

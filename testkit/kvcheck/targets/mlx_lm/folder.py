@@ -4,6 +4,7 @@ mlx-lm reads what published checkpoints have. transformers has since renamed som
 mistake here changes the model's arithmetic, so it sets cases aside and makes no finding.
 """
 
+import importlib.util
 import json
 import math
 from collections.abc import Callable
@@ -13,10 +14,29 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.models.writing import draft_of
+from kvcheck.targets.scripted.target import summary
+from kvengine import ModelError
 from kvengine.ext import HostArray
 
 Config = dict[str, Any]
 Tensors = dict[str, HostArray]
+
+
+def save_for_mlx_lm(model: AnyModel, path: Path, dtype: str = "f32") -> None:
+    """Write a folder that `mlx_lm.load` opens, whole or not at all. Other engines may not open it."""
+    if importlib.util.find_spec("mlx_lm") is None:
+        raise ModelError("mlx_lm is not installed. In a clone of kvcheck: pip install '.[mlx]'")
+    from mlx_lm.utils import load_model
+
+    with draft_of(path, model.arch, "hf") as draft:
+        model.save(draft, dtype=dtype)
+        adapt_folder(draft)
+        try:
+            load_model(draft)
+        except Exception as error:
+            raise ModelError(f"mlx-lm cannot load this {model.arch}: {summary(error)}") from None
 
 
 def adapt_folder(folder: Path) -> None:
@@ -25,9 +45,18 @@ def adapt_folder(folder: Path) -> None:
     config = _defaults(folder) | given
     config = _rope(config) | config
     if special := _SPECIAL.get(config["model_type"]):
-        config, tensors = special(config, safetensors.numpy.load(weights.read_bytes()))
-        safetensors.numpy.save_file({name: np.ascontiguousarray(each) for name, each in tensors.items()}, weights)
-    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        config, tensors = special(config, safetensors.numpy.load_file(weights))
+        _replace(weights, safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
+    _replace(path, (json.dumps(config, indent=2) + "\n").encode())
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.unlink()  # it may be a link to a real model's file, which must stay as it is
+    path.write_bytes(content)
+
+
+def _scaled(tensor: HostArray, factor: float) -> HostArray:
+    return (tensor * factor).astype(tensor.dtype)
 
 
 def _defaults(folder: Path) -> Config:
@@ -70,7 +99,7 @@ def _falcon_h1(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     """mlx-lm leaves the keys' multiplier out, and the input's out of the values. Folded in, neither is needed."""
     scale = config["attention_in_multiplier"]
     factors = {"q_proj.weight": scale, "k_proj.weight": scale * config["key_multiplier"], "v_proj.weight": scale}
-    folded = {name: each * factors.get(name.rpartition("self_attn.")[2], 1) for name, each in tensors.items()}
+    folded = {name: _scaled(each, factors.get(name.rpartition("self_attn.")[2], 1)) for name, each in tensors.items()}
     return {**config, "attention_in_multiplier": 1.0, "key_multiplier": 1.0}, folded
 
 
@@ -88,7 +117,7 @@ def _llama4(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
         scale = math.sqrt(1e-6 / config["rms_norm_eps"])
         normed = [i for i in range(config["num_hidden_layers"]) if (i + 1) % 4]
         names = [f"model.layers.{i}.self_attn.{part}_proj.weight" for i in normed for part in "qk"]
-        tensors = tensors | {name: tensors[name] * scale for name in names}
+        tensors = tensors | {name: _scaled(tensors[name], scale) for name in names}
     nested = {"model_type": "llama4", "text_config": {"rope_scaling": None, **config}}
     return nested, {f"language_model.{name}": each for name, each in tensors.items()}
 
