@@ -75,7 +75,7 @@ MEMORY = Level(
 def _survey_serving(target: ServingTarget, recipe: Recipe) -> Survey:
     blank = serving_setup.blank_case(target, recipe.arch, recipe.fixed)
     features = target.features(blank.build_model(), serving_setup.options_of(target, blank))
-    return Survey(blank, (serving.REQUESTS, serving.HITS, *features.events))
+    return Survey(blank, (serving.REQUESTS, *features.events))
 
 
 SERVING = Level(

@@ -1,6 +1,7 @@
 """Drawing a serving case."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, ServerOptions
@@ -27,23 +28,22 @@ def draw_serving_case(target: ServingTarget, recipe: Recipe, choices: Choices) -
 
 
 def _with_model(target: ServingTarget, blank: Case, choices: Choices) -> Case:
-    usual = blank.build_model()
-    menu = hparam_draws(usual)
-    drawn = {name: choices.pick(values[1:]) for name, values in menu.items() if choices.one_in(3)}
+    """A server's own code seldom depends on a model's shape, except where it shifts keys: on one layer, for us."""
+    menu = hparam_draws(blank.build_model())
+    shallow = bool(menu) and choices.one_in(3) and _widens(target, blank, {"n_layer": 1})
+    drawn = {name: choices.pick(values[1:]) for name, values in menu.items() if choices.one_in(2 if shallow else 8)}
     with contextlib.suppress(ModelError):  # the drawn values may not suit the given ones
-        # A server may have options that are exact on one layer alone.
-        shallow = replace(blank, model={**drawn, "n_layer": 1, **blank.model})
-        if menu and choices.one_in(3) and _is_wider(target, shallow, blank):
-            return shallow
-    with contextlib.suppress(ModelError):
-        (case := replace(blank, model={**drawn, **blank.model})).build_model()
+        (case := replace(blank, model={**drawn, **({"n_layer": 1} if shallow else {}), **blank.model})).build_model()
         return case
     return blank
 
 
-def _is_wider(target: ServingTarget, case: Case, other: Case) -> bool:
-    """Whether its model, with the same kind of memory, lets some option vary that the other's does not."""
-    model, usual = case.build_model(), other.build_model()
+def _widens(target: ServingTarget, case: Case, hparams: Mapping[str, int]) -> bool:
+    """Whether these let some further option vary, and leave the kind of memory as it is."""
+    try:
+        model, usual = replace(case, model={**hparams, **case.model}).build_model(), case.build_model()
+    except ModelError:
+        return False
     menu, usual_menu = target.options(model), target.options(usual)
     widens = any(len(values) > len(usual_menu.get(name, ())) == 1 for name, values in menu.items())
     return widens and model.memory_spec.kind == usual.memory_spec.kind

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,18 @@ _LOGGED = {
 
 
 class LlamaServer:
-    def __init__(self, command: Sequence[str], patience: float, ascii_only: bool) -> None:
+    def __init__(
+        self, program: str, model: str, flags: str, patience: float, ascii_only: bool, cwd: Path | None = None
+    ) -> None:
         self._fixed = {"n_probs": N_TOP, "ignore_eos": True, "stream": True, **(ASCII_ONLY if ascii_only else {})}
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._counts: Counter[str] = Counter()
         own = ["--host", "127.0.0.1", "--port", "0", "--offline", "--slot-save-path", self._folder.name]
+        command = [program, "--model", model, *flags.split(), *own]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
         with self._log.open("wb") as log:
-            self._process = subprocess.Popen([*command, *own], stdout=log, stderr=log, env=environment)
+            self._process = subprocess.Popen(command, cwd=cwd, stdout=log, stderr=log, env=environment)
         # However this process ends, its pipes close, and then the shell ends the server.
         self._guard = subprocess.Popen(["sh", "-c", f"read _; kill -9 {self._process.pid}"], stdin=subprocess.PIPE)
         try:

@@ -30,10 +30,17 @@ class _Generator(server.ResponseGenerator):  # type: ignore[misc]
         self._resumed.release()
         self._paused.acquire()
 
+    def end(self) -> None:
+        self._stop = True
+        self._resumed.release()
+        self.join()
+
     def _next_request(self, timeout: float | None = None) -> Any:
         if self.requests.empty():
             self._paused.release()
             self._resumed.acquire()
+        if self._stop:
+            raise SystemExit  # sooner than by the loop's own end, which collects garbage
         return super()._next_request()
 
     def _run_generate(self) -> None:
@@ -41,6 +48,8 @@ class _Generator(server.ResponseGenerator):  # type: ignore[misc]
             self._generate()
         except Exception as error:  # the server logs it, and serves nothing more
             self.error = error
+        except SystemExit:
+            pass
         finally:
             self._paused.release()
 
@@ -108,10 +117,7 @@ class MlxServer:
         return self._counts
 
     def close(self) -> None:
-        self._generator._stop = True
-        while self._generator.error is None and self._generator.generation_available():
-            self._generator._resumed.release()
-            self._generator._generation_thread.join(0.1)
+        self._generator.end()
 
     def _updates(self, id: str, reply: Any) -> Iterator[Update]:
         if isinstance(reply, server.GenerationContext):

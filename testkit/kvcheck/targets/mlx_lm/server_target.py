@@ -59,7 +59,7 @@ class MlxServerTarget:
             capacity=48,  # it has no limit of its own
             fields=("seed",),
             edges=(options["prefill_step_size"],),
-            events=("evictions",),
+            events=("hits", "evictions"),
             arithmetic=Arithmetic(f32_angles=True),
             hparams=REQUIRED.get(model.arch, {}),
         )

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvcheck.targets.server.prefixes import PrefixCache
 from kvcheck.targets.serving.client import N_TOP, Query, Token, Update
 from kvengine import Batch, Context, MemoryFull, Model
 from kvengine.ext import HostArray
+
+from .prefixes import PrefixCache
 
 
 @dataclass(frozen=True, kw_only=True)

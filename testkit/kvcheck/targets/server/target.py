@@ -7,9 +7,10 @@ from typing import Any
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.models.draft import draft_model
-from kvcheck.targets.server.scheduler import Scheduler, Settings
 from kvcheck.targets.serving.protocol import Features, Options
 from kvengine import Model
+
+from .scheduler import Scheduler, Settings
 
 
 class ServerTarget:
@@ -40,7 +41,7 @@ class ServerTarget:
             fields=("n", "seed", "salt", "cache"),
             actions=("reset",),
             edges=(options["block_size"], options["checkpoint_every"], options["n_batch"]),
-            events=("evictions", "preemptions", "restores", "rejected drafts"),
+            events=("hits", "evictions", "preemptions", "restores", "rejected drafts"),
             shares_arithmetic=True,
         )
 

@@ -28,8 +28,8 @@ class Features:
     """The bound on `n`, and on a slot's number."""
     edges: Sequence[int] = ()
     """The sizes of its blocks, batches and checkpoints. Prompts are made to part at their multiples."""
-    events: Collection[str] = ()
-    """What it counts besides hits: evictions, preemptions, restores, rejected drafts."""
+    events: Collection[str] = ("hits",)
+    """What it can show. Hits are counted from its updates, and the others by its `counts`."""
     fresh: bool = True
     """Whether its cache is empty at the start, so that it can reuse only what the case sends."""
     shifts: bool = False

@@ -54,10 +54,10 @@ class Script:
         sent = [step.op for step in outcome.sent if step.status is not Status.REFUSED]
         calls = [op.call() for op in sent if isinstance(op, ServingOp)]
         check = _CHECKS.get(failure.kind, "").format(id=failure.request, allowed=failure.allowed)
-        body = textwrap.indent("\n".join(("client = Client(server)", *calls, check)), "    ")
+        body = textwrap.indent("\n".join(("client = Client(server)", *calls)), "    ")
         head = f'"""{self.title} It ends in an error if the fault shows. The requests are at the end."""'
         parts = (head, "import contextlib", *map(_quoted, (client, *self.modules)), self.setup.strip())
-        program = "\n\n\n".join((*parts, f"with contextlib.closing({self.start}) as server:\n{body.rstrip()}\n"))
+        program = "\n\n\n".join((*parts, f"with contextlib.closing({self.start}) as server:\n{body}\n{check}\n"))
         (folder / "reproduce.py").write_text(program, encoding="utf-8")
         return "python reproduce.py"
 

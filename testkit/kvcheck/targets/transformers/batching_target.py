@@ -1,5 +1,6 @@
 """transformers' continuous batching as a target. The library is imported when the first case runs."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,13 +57,15 @@ class BatchingTarget:
             capacity=min(options["block_size"] * options["num_blocks"], 272),
             fields=("n",),
             edges=(options["block_size"], options["n_batch"]),
-            events=("evictions", "preemptions"),
+            # No blocks are shared in a model with windows.
+            events=("preemptions",) if model.memory_spec.windows else ("hits", "evictions", "preemptions"),
             arithmetic=Arithmetic(f32_angles=True),
         )
 
     def start(self, model: AnyModel, options: Options) -> Server:
         from kvcheck.targets.transformers.batching import BatchingServer
 
+        logging.getLogger("ContinuousBatchingLogger").disabled = True
         module = loaded(model, options["flash_attn"]).model
         try:
             return BatchingServer(module, _config(options))
