@@ -71,7 +71,9 @@ def score(names, seeds):
 
 def soak(requests, seed):
     target, counts, tallies, n_failures = kvcheck.load_target("server"), Counter(), {}, 0
-    for turn in itertools.count():
+    turns = itertools.count()
+    while counts["requests"] < requests:
+        turn = next(turns)
         for arch, index in itertools.product((each.name for each in architectures()), range(10 * turn, 10 * turn + 10)):
             outcome = kvcheck.run_case(target, case := drawn_case(target, arch, seed, index))
             counts.update(outcome.counts)
@@ -82,8 +84,7 @@ def soak(requests, seed):
         ratio, arch = max((tally.ratio, arch) for arch, tally in tallies.items())
         seen = ", ".join(f"{count:,} {event}" for event, count in counts.items())
         print(f"{seen}; {n_failures} failures; tolerance / worst error: {1 / ratio:.2f} ({arch})", flush=True)
-        if counts["requests"] >= requests:
-            return bool(n_failures)
+    return bool(n_failures)
 
 
 def main():

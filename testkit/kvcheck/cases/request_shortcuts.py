@@ -50,8 +50,8 @@ def shorter_prompts(case: Case) -> Iterator[Case]:
     for size in (64, 16, 4, 1):
         for lead in dict.fromkeys(((), *(prompt[:1] for prompt in prompts))):
             longest = max((len(prompt) for prompt in prompts if prompt[: len(lead)] == lead), default=0)
-            starts = range(longest - size, -1, -size)
-            for start in (*starts[:3], *starts[3:][-3:]):
+            starts = range(longest - size, -1, -size) if longest <= 16 * size else ()  # what stays long, must
+            for start in starts if len(starts) <= 4 else (starts[0], starts[len(starts) // 2], starts[-1]):
                 yield replace(case, ops=tuple(_shortened(op, lead, start, start + size) for op in case.ops))
 
 
@@ -70,7 +70,7 @@ def _shortened(op: Operation, lead: tuple[int, ...], start: int, stop: int) -> O
 
 
 def _without(case: Case, places: Collection[int], *, literal: str | None = None) -> Case:
-    """A request that came after one of those, or is named as `literal`, gets its text, with zeros for the completion."""
+    """A request that came after one of those, or is `literal`, gets its text, with zeros for the completion."""
     ops: list[Operation] = []
     texts: dict[str, tuple[int, ...]] = {}
     made: set[str | None] = set()

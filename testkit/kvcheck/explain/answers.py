@@ -63,11 +63,17 @@ def _guesses(
             seen.add(tokens)
             other, whose = past[:k], "its own" if name == id else f"request {name}'s"
             source = f"{whose} first {k} token{'s' * (k != 1)}" if k else "no tokens"
-            source += f", in place of its first {n}" * (k != n)
+            source += f", in place of its first {n}" * (k != n > 0)
             yield f"from {source}", _Memory(other, other, other)
             if spec.states and spec.attention:
                 yield f"with the recurrent state of {source}", _Memory(own, own, other)
             if spec.windows and k == n:
                 yield f"with window layers that held {source}", _Memory(own, other, own)
+    if widely and own:
+        text = [entry.record.token for entry in own]
+        for token in texts_of(model).path(text)[-1].logits.argsort()[::-1][:8].tolist():
+            longer = [node.entry for node in texts_of(model).path([*text, token])]
+            words = f"with token {token} left after its first {n}, as a rejected draft would be"
+            yield words, _Memory(longer, longer, longer)
     for k in range(max(n - max(window.size for window in spec.windows), 0) + 1, n + 1) if spec.windows else ():
         yield f"with window layers that had lost its first {k} tokens", _Memory(own, own[k:], own)

@@ -39,16 +39,18 @@ class Traffic:
     def __init__(self, model: AnyModel, features: Features, setup: Choices) -> None:
         self._features = features
         self._edges = [*features.edges, *(window.size for window in model.memory_spec.windows), 4]
-        self._scale = min(setup.pick((12, 6, 20, 20, 40, 110)), features.capacity * 3 // 4)
+        scales = (12, 6, 20, 40, 110, *(edge * 3 // 2 for edge in features.edges if edge >= 32))
+        self._scale = min(setup.pick(scales), features.capacity * 3 // 4)
         self._n_vocab = min(setup.pick((128, 128, 128, 128, 3)), model.n_vocab)  # ASCII, or so few that runs recur
         self._overlap = setup.pick((0, 0, 1, 3))
         self._fields = [name for name in features.fields if setup.one_in(2)]
-        usual: list[Callable[[], Ops]] = [self._ask] * 5
+        usual: list[Callable[[], Ops]] = [self._ask] * 5 + [self._chat]
         special = [self._crowd, self._interrupt, self._fill, *(getattr(self, f"_{name}") for name in features.actions)]
+        special += [self._fork] * ("n" in features.fields and features.n_slots > 1)
         self._moves = usual + [move for move in special if setup.one_in(2)]
         self._ids = request_ids()
         self._sent: list[tuple[Request, _Prompt]] = []
-        self._saved: dict[int, list[tuple[Request, _Prompt]]] = {}
+        self._saved: dict[int, tuple[Request, _Prompt]] = {}
         self._open = False
         self._choices = setup
 
@@ -65,6 +67,17 @@ class Traffic:
             yield Wait()
         elif self._choices.one_in(2):
             yield Wait(1 + self._choices.below(4))
+
+    def _chat(self) -> Ops:
+        """The next turn of a conversation."""
+        yield self._request(self._next_turn())
+        yield Wait()
+
+    def _fork(self) -> Ops:
+        """Several completions, which may end before their copies are made; and then another conversation."""
+        yield self._request(self._prompt(), n=2, max_tokens=self._choices.pick((1, 1, 3)))
+        yield Wait()
+        yield from self._chat()
 
     def _crowd(self) -> Ops:
         """Requests that grow side by side, until they may not fit together."""
@@ -94,17 +107,18 @@ class Traffic:
         yield self._request(self._prompt(), slot=slot)
         yield Wait()
         yield SaveSlot(slot, file)
-        self._saved[file] = self._sent[-1:]
+        self._saved[file] = self._sent[-1]
 
     def _restore_slot(self) -> Ops:
         """Come back to a conversation that was put aside, in a slot that has served another since."""
         if not self._saved:
             yield from self._save_slot()
         slot, file = self._slot(), self._choices.pick(list(self._saved))
-        yield self._request(self._prompt(), slot=slot)
+        other = _Prompt(self._tokens(max(self._place(len(self._saved[file][1])), 1)))
+        yield self._request(other if self._choices.one_in(2) else self._prompt(), slot=slot)
         yield Wait()
         yield RestoreSlot(slot, file)
-        yield self._request(self._relative(*self._saved[file][0]), slot=slot)
+        yield self._request(self._relative(*self._saved[file]), slot=slot)
         yield Wait()
 
     def _erase_slot(self) -> Ops:
@@ -138,6 +152,12 @@ class Traffic:
         if not self._sent or self._choices.one_in(4):
             return _Prompt(self._tokens(max(self._place(self._scale), 1)))
         return self._relative(*self._choices.pick(self._sent[-3:] if self._choices.one_in(2) else self._sent))
+
+    def _next_turn(self) -> _Prompt:
+        if not self._sent:
+            return self._prompt()
+        request, prompt = self._choices.pick(self._sent)
+        return _Prompt(self._tokens(1 + self._choices.below(5)), request.id, len(prompt) + request.max_tokens)
 
     def _relative(self, request: Request, prompt: _Prompt) -> _Prompt:
         """The same prompt or its continuation: whole or cut, and with a gap, new tokens or neither."""

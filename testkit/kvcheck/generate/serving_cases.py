@@ -30,8 +30,9 @@ def draw_serving_case(target: ServingTarget, recipe: Recipe, choices: Choices) -
 def _with_model(target: ServingTarget, blank: Case, choices: Choices) -> Case:
     """A server's own code seldom depends on a model's shape, except where it shifts keys: on one layer, for us."""
     menu = hparam_draws(blank.build_model())
-    shallow = bool(menu) and choices.one_in(3) and _widens(target, blank, {"n_layer": 1})
-    drawn = {name: choices.pick(values[1:]) for name, values in menu.items() if choices.one_in(2 if shallow else 8)}
+    shallow = bool(menu) and choices.one_in(2) and _widens(target, blank, {"n_layer": 1})
+    drawn = {name: choices.pick(values) for name, values in menu.items() if shallow or choices.one_in(5)}
+    drawn = {name: value for name, value in drawn.items() if value != menu[name][0]}
     with contextlib.suppress(ModelError):  # the drawn values may not suit the given ones
         (case := replace(blank, model={**drawn, **({"n_layer": 1} if shallow else {}), **blank.model})).build_model()
         return case

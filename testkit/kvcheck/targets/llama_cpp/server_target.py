@@ -59,13 +59,15 @@ class LlamaServerTarget:
         limit = getattr(getattr(model, "hparams", None), "n_ctx_train", share)
         capacity = min(share, options.get("kv_unified_per_slot") or share, limit)
         n_ubatch = options["n_ubatch"] or 512
+        # Checkpoints are taken a micro-batch and 4 tokens before a prompt's end; in older builds, only past 64 tokens.
+        checkpoints = (n_ubatch + 4, 64, 64) if model.memory_spec.kind != "kv" else ()
         return Features(
             capacity=capacity,
             pool=pool if unified else None,
             fields=("n", "seed", "slot", "cache"),
             actions=("save_slot", "restore_slot", "erase_slot"),
             n_slots=n_slots,
-            edges=[edge for edge in (n_ubatch, n_ubatch + 4, options["n_batch"] or 2048) if edge < capacity],
+            edges=[edge for edge in (n_ubatch, *checkpoints, options["n_batch"] or 2048) if edge < capacity],
             events=("hits", "evictions", "restores", "rejected drafts"),
             shifts=bool(options["cache_reuse"] or options["context_shift"]),
             visible=functools.partial(server.after_shifts, n_ctx=capacity) if options["context_shift"] else tuple,
