@@ -75,9 +75,12 @@ class Traffic:
 
     def _fork(self) -> Ops:
         """Several completions, which may end before their copies are made; and then another conversation."""
-        yield self._request(self._prompt(), n=2, max_tokens=self._choices.pick((1, 1, 3)))
-        yield Wait()
-        yield from self._chat()
+        for _ in range(1 + self._choices.below(2)):
+            earlier = self._next_turn()
+            yield self._request(self._fresh(self._scale), n=2, max_tokens=self._choices.pick((1, 1, 1, 3)))
+            yield Wait()
+            yield self._request(earlier, n=1)
+            yield Wait()
 
     def _crowd(self) -> Ops:
         """Requests that grow side by side, until they may not fit together."""
@@ -104,7 +107,7 @@ class Traffic:
 
     def _save_slot(self) -> Ops:
         slot, file = self._slot(), self._choices.below(2)
-        yield self._request(self._prompt(), slot=slot)
+        yield self._request(self._prompt() if self._choices.one_in(2) else self._fresh(self._scale), slot=slot)
         yield Wait()
         yield SaveSlot(slot, file)
         self._saved[file] = self._sent[-1]
@@ -114,11 +117,12 @@ class Traffic:
         if not self._saved:
             yield from self._save_slot()
         slot, file = self._slot(), self._choices.pick(list(self._saved))
-        other = _Prompt(self._tokens(max(self._place(len(self._saved[file][1])), 1)))
-        yield self._request(other if self._choices.one_in(2) else self._prompt(), slot=slot)
+        request, prompt = self._saved[file]
+        yield self._request(self._prompt() if self._choices.one_in(3) else self._fresh(len(prompt)), slot=slot)
         yield Wait()
         yield RestoreSlot(slot, file)
-        yield self._request(self._relative(*self._saved[file]), slot=slot)
+        rewound = prompt.cut(max(len(prompt) - self._choices.below(4), 1)) + self._tokens(1)
+        yield self._request(rewound if self._choices.one_in(2) else self._relative(request, prompt), slot=slot)
         yield Wait()
 
     def _erase_slot(self) -> Ops:
@@ -150,8 +154,11 @@ class Traffic:
 
     def _prompt(self) -> _Prompt:
         if not self._sent or self._choices.one_in(4):
-            return _Prompt(self._tokens(max(self._place(self._scale), 1)))
+            return self._fresh(self._scale)
         return self._relative(*self._choices.pick(self._sent[-3:] if self._choices.one_in(2) else self._sent))
+
+    def _fresh(self, most: int) -> _Prompt:
+        return _Prompt(self._tokens(max(self._place(most), 1)))
 
     def _next_turn(self) -> _Prompt:
         if not self._sent:
