@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from kvcheck.checking.checker import Checker as Checker
     from kvcheck.checking.checker import StepFailed as StepFailed
     from kvcheck.errors import CaseError as CaseError
+    from kvcheck.errors import Inconclusive as Inconclusive
     from kvcheck.errors import Unsupported as Unsupported
     from kvcheck.errors import UsageError as UsageError
     from kvcheck.explain.sensitivity import sensitivity as sensitivity
@@ -70,7 +71,7 @@ _EXPORTS = {
     "kvcheck.cases.ops": "Clear Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
     "kvcheck.cases.outcome": "Failure Kind Outcome Status Step",
     "kvcheck.checking.checker": "Checker StepFailed",
-    "kvcheck.errors": "CaseError Unsupported UsageError",
+    "kvcheck.errors": "CaseError Inconclusive Unsupported UsageError",
     "kvcheck.explain.sensitivity": "sensitivity",
     "kvcheck.findings.finding": "Finding",
     "kvcheck.generate.machine": "MemoryMachine",

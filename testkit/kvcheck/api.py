@@ -1,17 +1,18 @@
 """Checking a target from Python."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.files import format_case, load_case
-from kvcheck.cases.outcome import Outcome
-from kvcheck.checking.memory import Watcher
-from kvcheck.errors import UsageError
+from kvcheck.cases.outcome import Outcome, Step
+from kvcheck.errors import Inconclusive, UsageError, as_usage_errors, printable
 from kvcheck.findings.known import load_known
 from kvcheck.generate.recipe import USUAL_LENGTH, Recipe
 from kvcheck.levels import level_of
-from kvcheck.report.text import describe_failure
+from kvcheck.report.contents import Report
+from kvcheck.report.text import describe_doubt, describe_failure, describe_scope
 from kvcheck.search.loop import Search, take_turns
 from kvcheck.search.options import SearchOptions
 from kvcheck.search.results import Conclusion, Result
@@ -26,13 +27,13 @@ PathLike = str | os.PathLike[str]
 class CheckFailed(AssertionError):
     """Holds the shrunk `case`, and the whole `result`."""
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Result, scope: str = "") -> None:
         self.result = result
         self.case = result.findings[0].case
         reports = [
             f"{describe_failure(f)}\n\nSave this for `kvcheck replay`:\n{format_case(f.case)}" for f in result.findings
         ]
-        super().__init__("\n".join(reports))
+        super().__init__(printable("\n".join((*reports, scope))))
 
 
 def find_faults(
@@ -57,20 +58,26 @@ def find_faults(
     """Fuzz one architecture. Further keywords fix hyperparameters and context options that would be drawn."""
     recipe = Recipe(arch, fixed, length, strict, self_replay)
     options = SearchOptions(seed=seed, examples=examples, seconds=time, max_findings=max_findings, shard=shard)
-    entries = [] if known is None else load_known(known)
-    with Pool(_chosen(target, backend, lib), jobs=jobs, timeout=timeout) as pool:
+    with as_usage_errors(), Pool(_chosen(target, backend, lib), jobs=jobs, timeout=timeout) as pool:
+        entries = [] if known is None else load_known(known, pool.target)
         *_, result = take_turns([Search(pool, recipe, options, entries)], time)
     return result
 
 
 def check(target: Target | str, arch: str, **options: Any) -> Result:
-    """Fuzz until the first finding, and raise it as an `AssertionError`. The options are those of `find_faults`."""
+    """Fuzz until the first finding, and raise it as an `AssertionError`. The options are those of `find_faults`.
+
+    Raises `Inconclusive` if too little was checked to say.
+    """
     __tracebackhide__ = True
     result = find_faults(target, arch, **{"max_findings": 1, **options})
+    scope = "\n".join(describe_scope(Report(*result.target, options.get("seed", 0), [result], [])))
     if result.findings:
-        raise CheckFailed(result)
+        raise CheckFailed(result, scope)
     if result.verdict is Conclusion.SKIPPED:
-        raise UsageError(f"nothing was checked on {result.arch}: {next(iter(result.unsupported), 'no decode ran')}")
+        raise Inconclusive(f"nothing was checked on {result.arch}: {describe_doubt(result)}")
+    if result.verdict is Conclusion.INCONCLUSIVE:
+        raise Inconclusive(f"too little was checked on {result.arch}: {describe_doubt(result)}\n{scope}")
     return result
 
 
@@ -84,14 +91,18 @@ def replay(
 ) -> Outcome:
     """Run a case or a case file, then probe every live sequence."""
     loaded = case if isinstance(case, Case) else load_case(case, lib=lib)
-    with Pool(_chosen(target, backend, lib), timeout=timeout) as pool:
+    with as_usage_errors(), Pool(_chosen(target, backend, lib), timeout=timeout) as pool:
         return pool.run(loaded, explain=True)
 
 
-def run_case(target: Target | str, case: Case, *, explain: bool = False, watch: Watcher = lambda step: None) -> Outcome:
+def run_case(
+    target: Target | str, case: Case, *, explain: bool = False, watch: Callable[[Step], None] = lambda step: None
+) -> Outcome:
     """The same in this process. `watch` is told of each step before it is sent, as failed, and again once judged."""
     made = as_target(target)
-    return level_of(made).run(made, suited(case, made), explain, watch)
+    return level_of(made).run(
+        made, suited(case, made), explain, lambda event: watch(event) if isinstance(event, Step) else None
+    )
 
 
 def load_target(name: str, *, backend: str = "cpu", lib: PathLike | None = None) -> Target:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from typer import Argument, Option
 
 app = typer.Typer(
     help="Property-based tests for the memory caches of language-model engines.\n\n"
-    "Exit status: 0 passed, 1 findings, 2 bad use or set-up.",
+    "Exit status: 0 passed, 1 findings, 2 inconclusive, or bad use or set-up.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,7 +26,8 @@ Target = Annotated[str, Option(metavar="NAME", help=_TARGETS)]
 Url = Annotated[str | None, Option("--url", metavar="URL", help="For --target openai: a server that you run.")]
 Backend = Annotated[str, Option(metavar="NAME", help="cpu, cuda or simulated.")]
 Lib = Annotated[str | None, Option(metavar="PREFIX", help="A llama.cpp install or build folder.")]
-Timeout = Annotated[float, Option(metavar="SECONDS", min=0.1, help="When a case in a worker process counts as hung.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", min=0.1, help="When a step counts as hung.")]
+InProcess = Annotated[bool, Option("--in-process", help="Start no worker, as for a debugger. A crash ends the run.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter or context option.")]
 ModelPath = Annotated[Path | None, Option(metavar="PATH", help="A real GGUF file or Hugging Face folder.")]
 Known = Annotated[Path | None, Option(metavar="FILE", help="Accepted findings, which leave the exit status 0.")]
@@ -59,6 +61,7 @@ def run(
     shard: Annotated[str, Option(metavar="I/N", help="Run only share I of N of the cases.")] = "1/1",
     length: Annotated[int, Option(metavar="N", help="The most moves in a case.")] = 16,
     timeout: Timeout = 60,
+    in_process: InProcess = False,
     strict: Strict = False,
     self_replay: SelfReplay = False,
     known: Known = None,
@@ -82,6 +85,7 @@ def replay(
     model: ModelPath = None,
     settings: Settings = None,
     timeout: Timeout = 60,
+    in_process: InProcess = False,
     strict: Strict = False,
     self_replay: SelfReplay = False,
     known: Known = None,
@@ -136,4 +140,7 @@ def graph(
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # on tiny matrices, more threads only spin
+    for name in {"SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():  # CI ends a job so: act as on Ctrl-C
+        if signal.getsignal(signal.Signals[name]) is signal.SIG_DFL:
+            signal.signal(signal.Signals[name], signal.default_int_handler)
     app(prog_name="kvcheck")

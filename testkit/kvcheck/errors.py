@@ -1,5 +1,15 @@
 """Errors that are the user's to fix. The command line prints them and exits with status 2."""
 
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvengine import EngineError
+
+_PACKAGE = str(Path(__file__).parent)
+
 
 class UsageError(Exception):
     """Bad input, or a set-up that cannot run."""
@@ -11,3 +21,41 @@ class CaseError(UsageError, ValueError):
 
 class Unsupported(UsageError):
     """A target cannot run this model or these options. A search skips the case and says why."""
+
+
+class Inconclusive(UsageError):
+    """Too little was checked to say that the target passes."""
+
+
+def printable(text: str) -> str:
+    """An engine's words, with control characters and lone surrogates spelled out."""
+    return re.sub(r"[^\t\n -~\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def is_for_the_caller(error: BaseException) -> bool:
+    """Ctrl-C, or one of pytest's outcomes."""
+    return isinstance(error, KeyboardInterrupt) or hasattr(error, "pytrace")
+
+
+def described(error: BaseException) -> tuple[str, str]:
+    """Its one line, and its traceback from the first frame outside kvcheck on, if there is such a frame."""
+    trace = traceback.TracebackException.from_exception(error)
+    own = [frame.filename.startswith(_PACKAGE) or frame.filename == contextlib.__file__ for frame in trace.stack]
+    del trace.stack[: own.index(False) if False in own else 0]
+    return f"{type(error).__name__}: {trace}", "".join(trace.format())
+
+
+@contextlib.contextmanager
+def as_usage_errors() -> Iterator[None]:
+    """What is raised outside the calls of a session is no finding, and no pass either."""
+    try:
+        yield
+    except (UsageError, EngineError, OSError):
+        raise
+    except MemoryError as error:
+        raise UsageError(f"kvcheck ran out of memory; try a smaller model or fewer --jobs. {error}".strip()) from None
+    except BaseException as error:
+        if is_for_the_caller(error):
+            raise
+        line, trace = described(error)
+        raise UsageError(f"the run cannot go on after {line}\n{trace}".rstrip()) from None

@@ -1,14 +1,16 @@
 """What a level of testing brings: a generator, a checker, and a few aids. All that is above this file is shared."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvcheck.cases import request_shortcuts, shortcuts
-from kvcheck.cases.case import Case
+from kvcheck.cases.case import Case, ContextOptions
+from kvcheck.cases.ops import OPS
 from kvcheck.cases.outcome import Outcome
 from kvcheck.cases.picture import Picture
 from kvcheck.checking import memory, serving
+from kvcheck.checking.guard import Watcher
 from kvcheck.checking.states import possible_states
 from kvcheck.explain.bluntness import hidden_faults
 from kvcheck.explain.pictures import pictures
@@ -30,7 +32,13 @@ class Survey:
     """With no operations, and only the settings that are not drawn."""
     states: Sequence[str]
     """Those that a case can reach."""
+    calls: Collection[str]
+    """The names of the operations that the target has, and of its calls and options that no case uses."""
+    options: Mapping[str, Sequence[Any]]
+    """The values that are drawn."""
     quirks: tuple[str, ...] = ()
+    essential: Collection[str] = ()
+    """The states without which a run shows too little."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +48,7 @@ class Level:
     survey: Callable[[Any, Recipe], Survey]
     """Raises if the architecture or a fixed value is not valid."""
     draw: Callable[[Any, Recipe, Choices], Case]
-    run: Callable[[Any, Case, bool, memory.Watcher], Outcome]
+    run: Callable[[Any, Case, bool, Watcher], Outcome]
     """The flag asks for an explanation of wrong logits."""
     shortcuts: Sequence[Callable[[Case], Iterable[Case]]]
     """Ways to shrink a case, beyond those that any operation offers."""
@@ -49,6 +57,8 @@ class Level:
     cost: Callable[[Case], tuple[int, ...]] = lambda case: ()
     """What shrinking lessens, ahead of the number of operations."""
     with_settings: Callable[[Any, Case, Mapping[str, Any]], Case]
+    options_of: Callable[[Any, Case], Mapping[str, Any]] = lambda target, case: vars(case.context)
+    """With their defaults."""
     pictures: Callable[[Case, Outcome], Iterable[Picture]]
     """One for each step."""
     hidden_faults: Callable[[Any, str, Mapping[str, Any]], dict[str, tuple[str, ...]]] = lambda *_: {}
@@ -58,7 +68,11 @@ class Level:
 def _survey_memory(target: Any, recipe: Recipe) -> Survey:
     blank = blank_case(target, recipe.arch, recipe.fixed)
     capabilities = target.capabilities(model := blank.build_model(), blank.context)
-    return Survey(blank, possible_states(model.memory_spec), tuple(rule.text for rule in capabilities.quirks))
+    calls = (*(name for name in OPS if name in capabilities.ops), *capabilities.untried)
+    quirks = tuple(rule.text for rule in capabilities.quirks)
+    return Survey(
+        blank, possible_states(model.memory_spec), calls, target.capabilities(model, ContextOptions()).options, quirks
+    )
 
 
 MEMORY = Level(
@@ -75,7 +89,8 @@ MEMORY = Level(
 def _survey_serving(target: ServingTarget, recipe: Recipe) -> Survey:
     blank = serving_setup.blank_case(target, recipe.arch, recipe.fixed)
     features = target.features(blank.build_model(), serving_setup.options_of(target, blank))
-    return Survey(blank, (serving.REQUESTS, serving.HITS, *features.events))
+    states, options = (serving.REQUESTS, serving.HITS, *features.events), target.options(blank.build_model())
+    return Survey(blank, states, ("request", "abort", *features.actions), options, essential=(serving.HITS,))
 
 
 SERVING = Level(
@@ -86,6 +101,7 @@ SERVING = Level(
     shortcuts=(request_shortcuts.plainer_requests, request_shortcuts.shorter_prompts),
     cost=request_shortcuts.cost,
     with_settings=serving_setup.with_settings,
+    options_of=serving_setup.options_of,
     pictures=timelines,
 )
 

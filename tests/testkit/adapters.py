@@ -1,12 +1,16 @@
 """Targets that misbehave on purpose, built on the engine. Workers import them by name."""
 
 import dataclasses
+import functools
 import os
+import signal
 import sys
 import time
+from pathlib import Path
 
 import kvcheck
 from kvcheck import EngineTarget, Refused, Rule, SeqCp
+from kvengine import Batch
 
 
 class Faulty(EngineTarget):
@@ -81,6 +85,45 @@ class OtherArithmetic(Faulty):
         return EngineTarget.open(self, kvcheck.tiny_model(model.arch, seed=99), options)
 
 
+class Opaque(Faulty):
+    """As a user's engine is: it may compute otherwise, for all that kvcheck knows, and it has no `forward`."""
+
+    def capabilities(self, model, options):
+        return dataclasses.replace(super().capabilities(model, options), shares_arithmetic=False)
+
+    def damage(self, session):
+        pass
+
+
+class Forgetful(Opaque):
+    """Only the last 16 tokens stay."""
+
+    def capabilities(self, model, options):
+        return kvcheck.dense_capabilities(("decode",))
+
+    def damage(self, session):
+        decode, rows = session.decode, []
+
+        def one_by_one(batch):
+            rows.clear()
+            for token, seqs, pos in zip(batch.tokens, batch.seqs, batch.positions, strict=True):
+                session.seq_rm(seqs[0], None, max(pos - 15, 0))
+                rows.extend(decode(Batch([token], [seqs], [pos], [True])))
+            return rows
+
+        session.decode, session.bounds = (
+            one_by_one,
+            lambda seq: (0, bounds(seq)[1]) if bounds(seq)[1] >= 0 else (-1, -1),
+        )
+        bounds = functools.partial(type(session).bounds, session)
+
+
+class IgnoresRopeScaling(Opaque):
+    def open(self, model, options):
+        hparams = dataclasses.asdict(model.hparams) | {"rope_scaling": "none"}
+        return super().open(kvcheck.tiny_model(model.arch, **hparams), options)
+
+
 class Quirky(WrongAfterCopyToo):
     def capabilities(self, model, options):
         quirk = Rule("a copy spoils it", lambda history, op, verdict: isinstance(op, SeqCp))
@@ -114,3 +157,72 @@ class Hangs(Faulty):
 class Incomplete(Faulty):
     def damage(self, session):
         session.seq_keep = None
+
+
+class Unruly(Faulty):
+    """Does what $MISDEED names."""
+
+    def capabilities(self, model, options):
+        if os.environ["MISDEED"] == "exit in capabilities":
+            sys.exit(0)
+        return None if os.environ["MISDEED"] == "no capabilities" else super().capabilities(model, options)
+
+    def damage(self, session):
+        decode = session.decode
+
+        def fail(error):
+            raise error
+
+        name, call = {
+            "exit": ("decode", lambda batch: sys.exit(0)),
+            "hard exit": ("decode", lambda batch: os._exit(0)),
+            "tuple": ("decode", lambda batch: (decode(batch), session)),
+            "words": ("decode", lambda batch: "logits"),
+            "bounds": ("bounds", lambda seq: None),
+            "close": ("close", lambda: fail(RuntimeError("it is stuck"))),
+            "surrogate": ("decode", lambda batch: fail(ValueError("\udc80 \x1b[2J"))),
+            "signal": ("decode", lambda batch: os.kill(os.getpid(), signal.SIGRTMIN + 3)),
+            "segfault": ("decode", lambda batch: os.kill(os.getpid(), signal.SIGSEGV)),
+            "slow": ("clear", lambda: time.sleep(0.3)),
+            "killed": ("decode", lambda batch: os.kill(os.getpid(), signal.SIGKILL)),
+            "memory": ("decode", lambda batch: fail(MemoryError())),
+            "import": ("decode", lambda batch: __import__("no_such_engine")),
+        }[os.environ["MISDEED"]]
+        setattr(session, name, call)
+
+
+class CrashesWhenTired(Fixed):
+    """In the third context of a process, whatever the case."""
+
+    isolated, n_opened = True, 0
+
+    def open(self, model, options):
+        self.n_opened += 1
+        if self.n_opened == 3 and not Path(os.environ["CRASH_NOTE"]).exists():
+            Path(os.environ["CRASH_NOTE"]).touch()
+            os.abort()
+        return super().open(model, options)
+
+
+class CrashesFarOut(Faulty):
+    isolated = True
+
+    def damage(self, session):
+        decode = session.decode
+        session.decode = lambda batch: os.abort() if max(batch.positions) > 2000 else decode(batch)
+
+
+class WritesPrograms(DropsARow):
+    def reproducer(self, case, outcome, folder):
+        (folder / "show.py").write_text(os.environ["PROGRAM"])
+        return "python show.py"
+
+
+class FailsThenHangs(Hangs):
+    """Its first finding is complete before it hangs."""
+
+    def damage(self, session):
+        if list(Path(os.environ["HANG_NOTE"]).parent.glob("out/*/model.gguf")):
+            super().damage(session)
+        else:
+            DropsARow.damage(self, session)

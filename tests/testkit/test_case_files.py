@@ -24,7 +24,11 @@ def test_a_drawn_case_survives_its_file(case):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize(
-    "text", [TEXT.replace("\n", "\r\n").replace("64", "64.0"), TEXT.replace("seq_", "SEQ_").replace('"op', '"Op')]
+    "text",
+    [
+        TEXT.replace("\n", "\r\n").replace("64", "64.0"),
+        TEXT.replace('"format": 1', '"format": "1"').replace("seq_", "SEQ_").replace('"op', '"Op'),
+    ],
 )
 def test_a_file_means_the_same_however_it_is_saved(encoding, text, tmp_path):
     (path := tmp_path / "case.json").write_bytes(text.encode(encoding))
@@ -48,6 +52,9 @@ def test_a_file_means_the_same_however_it_is_saved(encoding, text, tmp_path):
         ("[5, 6, 7, 8]", "[]", "step 1: the tokens of sequence 0 must be a list of one or more"),
         ('"2": [9]', '"two": [9]', "step 7: the keys of"),
         ('"src": 0,', '"src": 0', "line 4, column"),
+        ('"dst": 1', '"dst": 1,', "no comma may follow the last item"),
+        ('"src": 0,', '"src": 0, // the prompt', "it has no comments"),
+        ('"arch"', '"strict": True, "arch"', "write true, false or null"),
         ('"ops": [', '"ops": [' + "0," * 100_000, "100,000 operations at most"),
         ("[5, 6", "[" + "5," * 100_000 + "6", "100,000 tokens at most"),
         ("[5, 6, 7, 8]", "[" * 100_000, "nested too deeply"),

@@ -2,34 +2,23 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from typer.testing import CliRunner
 
 import kvengine
 from kvcheck import tiny_model
-from kvcheck.cli import app
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = str(ROOT / "tests/samples/case-format-1.json")
 ADAPTERS = "tests.testkit.adapters"
 
 
-@pytest.fixture
-def kvcheck(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "120")
-    return lambda line: CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-
-
-def test_a_run_ends_with_a_table_and_leaves_nothing_behind(kvcheck, tmp_path):
-    done = kvcheck("run --examples 3")
+def test_a_run_ends_with_a_table_and_leaves_nothing_behind(command, tmp_path):
+    done = command("run --examples 3")
     assert done.exit_code == 0
     rows = re.findall(r"(?m)^ +(\w+) +(\w+) +\d+ +\S+e-\d+ / \S+e-\d+ +passed", done.output)
     assert rows == [("llama", "kv"), ("gemma3", "iswa"), ("mamba2", "recurrent"), ("granitehybrid", "hybrid")]
@@ -37,16 +26,16 @@ def test_a_run_ends_with_a_table_and_leaves_nothing_behind(kvcheck, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_finding_is_written_replayed_accepted_and_seen_to_be_fixed(kvcheck):
+def test_a_finding_is_written_replayed_accepted_and_seen_to_be_fixed(command):
     run = f"run llama mamba2 --examples 12 --target {ADAPTERS}:"
     Path("known.toml").write_text("# my own note\n")
-    found = kvcheck(f"{run}DivideDoesNothingRight --write-known known.toml --json r.json --junit r.xml")
+    found = command(f"{run}DivideDoesNothingRight --write-known known.toml --json r.json --junit r.xml")
     assert found.exit_code == 1
     assert "also in: mamba2" in found.output
     [replay] = re.findall(r"(?m)^replay: kvcheck (.*)$", found.output)
-    assert kvcheck(replay).exit_code == 1
-    assert kvcheck(f"{replay} --known known.toml").exit_code == 0
-    assert kvcheck(f"replay {shlex.split(replay)[1]}").exit_code == 0
+    assert command(replay).exit_code == 1
+    assert command(f"{replay} --known known.toml").exit_code == 0
+    assert command(f"replay {shlex.split(replay)[1]}").exit_code == 0
     assert kvengine.Model.load(Path(shlex.split(replay)[1]).with_name("model.gguf")).arch == "llama"
 
     [finding] = json.loads(Path("r.json").read_text())["findings"]
@@ -55,16 +44,16 @@ def test_a_finding_is_written_replayed_accepted_and_seen_to_be_fixed(kvcheck):
     assert (suite.get("tests"), suite.get("failures"), len(suite.findall("testcase/failure"))) == ("2", "2", 2)
 
     assert Path("known.toml").read_text().startswith("# my own note\n")
-    assert kvcheck(f"{run}DivideDoesNothingRight --known known.toml --seed 1").exit_code == 0
-    fixed = kvcheck(f"{run}Fixed --known known.toml")
+    assert command(f"{run}DivideDoesNothingRight --known known.toml --seed 1").exit_code == 0
+    fixed = command(f"{run}Fixed --known known.toml")
     assert (fixed.exit_code, "no longer occurs" in fixed.output) == (0, True)
 
 
 @pytest.fixture
-def hostile_reports(kvcheck):
+def hostile_reports(command):
     ops = [{"op": "decode", "tokens": {"0": [1, 2, 3]}}, {"op": "seq_rm", "seq": 0, "p0": 1, "p1": 2}, {"op": "clear"}]
     Path("case.json").write_text(json.dumps({"arch": "llama", "ops": ops}))
-    assert kvcheck(f"replay case.json --target {ADAPTERS}:Raises --html r.html --junit r.xml").exit_code == 1
+    assert command(f"replay case.json --target {ADAPTERS}:Raises --html r.html --junit r.xml").exit_code == 1
 
 
 @pytest.mark.usefixtures("hostile_reports")
@@ -87,12 +76,12 @@ def test_the_page_shows_its_timeline_in_a_browser_and_runs_nothing(tmp_path):
     ]
 
 
-def test_make_writes_what_load_reads_and_run_fuzzes(kvcheck):
-    assert kvcheck("make Gemma3 -o deep/x.gguf --set window=5 --seed 2").exit_code == 0
+def test_make_writes_what_load_reads_and_run_fuzzes(command):
+    assert command("make Gemma3 -o deep/x.gguf --set window=5 --seed 2").exit_code == 0
     assert kvengine.Model.load("deep/x.gguf").fingerprint == tiny_model("gemma3", seed=2, window=5).fingerprint
-    done = kvcheck("run --model deep/x.gguf --examples 2")
+    done = command("run --model deep/x.gguf --examples 2")
     assert (done.exit_code, bool(re.search(r"gemma3 +iswa .* passed", done.output))) == (0, True)
-    assert "q8_0" not in done.output  # it is not drawn for a file, so its bluntness is beside the point
+    assert "q8_0 is too blunt" not in done.output  # it is not drawn for a file, so its bluntness is beside the point
 
 
 @pytest.mark.parametrize(
@@ -112,7 +101,10 @@ def test_make_writes_what_load_reads_and_run_fuzzes(kvcheck):
         ("run --model missing.gguf", "no such file"),
         (f"run --out {SAMPLE}/x", "is a file"),
         ("run --json .", "is a folder"),
-        (f"run llama --examples 2 --target {ADAPTERS}:OtherArithmetic", "nothing was checked"),
+        ("run --json r --html ./r", "--json and --html are both"),
+        (f"replay {SAMPLE} --json {SAMPLE}", "a report would replace"),
+        ("run --junit /proc/r.xml", "cannot be written"),
+        ("run --timeout inf", "at most 1,000,000 seconds"),
         ("replay missing.json", "missing.json: No such file"),
         ("make llama -o x.gguf --dtype f8", "unknown dtype"),
         ("graph", "name an architecture"),
@@ -121,31 +113,31 @@ def test_make_writes_what_load_reads_and_run_fuzzes(kvcheck):
         ("graph llama -o x.pdf", ".dot, .svg or .png"),
     ],
 )
-def test_bad_use_exits_2_and_names_the_cause(kvcheck, line, message, tmp_path):
-    done = kvcheck(line)
+def test_bad_use_exits_2_and_names_the_cause(command, line, message, tmp_path):
+    done = command(line)
     assert (done.exit_code, message in done.stderr) == (2, True), done.output
     assert not list(tmp_path.iterdir())
 
 
-def test_lib_holds_for_one_command_only(kvcheck):
+def test_lib_holds_for_one_command_only(command):
     before = dict(os.environ)
-    assert kvcheck("list --lib nowhere").exit_code == 2
+    assert command("list --lib nowhere").exit_code == 2
     assert dict(os.environ) == before
 
 
-def test_make_says_where_llama_cpp_would_compute_otherwise(kvcheck):
-    assert "=8192" in kvcheck("make llama4 -o x.gguf").output
-    assert "llama.cpp" not in kvcheck("make llama -o x.gguf").output
+def test_make_says_where_llama_cpp_would_compute_otherwise(command):
+    assert "=8192" in command("make llama4 -o x.gguf").output
+    assert "llama.cpp" not in command("make llama -o x.gguf").output
 
 
-def test_cuda_without_cupy_exits_2(kvcheck, monkeypatch):
+def test_cuda_without_cupy_exits_2(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    done = kvcheck("run --backend cuda")
+    done = command("run --backend cuda")
     assert (done.exit_code, "needs CuPy" in done.stderr) == (2, True)
 
 
-def test_the_node_list_shows_splits_copies_and_reasons(kvcheck):
-    lines = kvcheck("graph gemma3 --layers 0-1,5 --backend simulated --n-gpu-layers 1").output.splitlines()
+def test_the_node_list_shows_splits_copies_and_reasons(command):
+    lines = command("graph gemma3 --layers 0-1,5 --backend simulated --n-gpu-layers 1").output.splitlines()
     rows = [re.split(r" {2,}", line) for line in lines]
     assert rows[0] == ["split", "node", "op", "shape", "backend", "buffer", "why here"]
     assert {match[1] for line in lines if (match := re.search(r"blk\.(\d+)", line))} == {"0", "1", "5"}
@@ -158,14 +150,14 @@ def test_the_node_list_shows_splits_copies_and_reasons(kvcheck):
     assert ["0", "blk.0.store", "store (in place)", "64 x 2 x 16", "cpu", "swa", "writes blk.0.cache_k"] in rows
 
 
-def test_the_graph_of_a_file_is_that_of_its_model(kvcheck):
-    kvcheck("make granitehybrid -o x.gguf --dtype q8_0")
-    assert kvcheck("graph --model x.gguf --layers 1").output == kvcheck("graph granitehybrid --layers 1").output
+def test_the_graph_of_a_file_is_that_of_its_model(command):
+    command("make granitehybrid -o x.gguf --dtype q8_0")
+    assert command("graph --model x.gguf --layers 1").output == command("graph granitehybrid --layers 1").output
 
 
 @pytest.mark.needs("graphviz")
-def test_the_picture_has_a_cluster_for_each_split_and_draws_copies(kvcheck):
-    assert kvcheck("graph llama --backend simulated --pin 'blk.1.ffn_up=cpu' -o x.svg").exit_code == 0
+def test_the_picture_has_a_cluster_for_each_split_and_draws_copies(command):
+    assert command("graph llama --backend simulated --pin 'blk.1.ffn_up=cpu' -o x.svg").exit_code == 0
     texts = [text.text for text in ElementTree.parse("x.svg").iterfind(".//{*}text")]
     assert [text for text in texts if text.startswith("split")] == [
         "split 0: simulated",
@@ -185,37 +177,6 @@ def test_a_backends_name_stays_text_in_the_picture():
     svg = subprocess.check_output(["dot", "-Tsvg"], input=plan_as_dot(plan, "llama"), text=True)
     assert f"split 0: {name}" in [text.text for text in ElementTree.fromstring(svg).iterfind(".//{*}text")]
     assert len({colour(i, 0, 0.3) for i in range(100)}) == 100
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
-def test_ctrl_c_keeps_the_results_and_leaves_no_worker(tmp_path):
-    note = tmp_path / "pid"
-    command = [
-        sys.executable,
-        "-c",  # a background job, as CI may be, starts with SIGINT ignored
-        "import signal, kvcheck.cli; signal.signal(signal.SIGINT, signal.default_int_handler); kvcheck.cli.main()",
-        "run",
-        "llama",
-        "--target",
-        f"{ADAPTERS}:Hangs",
-        "--json",
-        tmp_path / "r.json",
-    ]
-    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "HANG_NOTE": str(note)}, stdout=subprocess.PIPE) as run:
-        while not (note.exists() and note.read_text()):
-            assert run.poll() is None
-            time.sleep(0.05)
-        run.send_signal(signal.SIGINT)
-        assert b"interrupted" in run.communicate()[0]
-    assert (run.returncode, json.loads((tmp_path / "r.json").read_text())["interrupted"]) == (130, True)
-    for _ in range(100):  # until it has been reaped
-        state = subprocess.run(
-            ["ps", "-o", "stat=", "-p", note.read_text()], capture_output=True, text=True, check=False
-        )
-        if not state.stdout.strip(" \nZ"):
-            return
-        time.sleep(0.05)
-    pytest.fail("the worker is still running")
 
 
 def test_a_worker_starts_without_hypothesis():

@@ -31,11 +31,6 @@ def test_the_same_seed_finds_the_same_with_any_number_of_jobs():
     ]
 
 
-def test_a_model_from_a_file_gets_the_tolerance_of_trained_weights_in_workers_too(tiny_model_path):
-    result = check("engine", "mamba2", path=tiny_model_path("mamba2"), examples=3, jobs=2)
-    assert 1e-3 <= result.tally.tolerance < 2e-3  # shifts add to it
-
-
 def test_shards_share_out_the_cases_of_one_run():
     def n_ops(**options):
         return find_faults("engine", "llama", examples=7, **options).tally.n_ops
@@ -61,11 +56,6 @@ def test_probes_come_only_at_the_end_and_reach_a_full_cache():
     assert tuple(step.op for step in outcome.steps[:2]) == ops
     probes = [step.op for step in outcome.steps[2:] if step.probe and step.status is Status.ACCEPTED]
     assert {op.feeds[0].seqs for op in probes if isinstance(op, Decode)} == {(0,), (2,)}
-
-
-def test_other_arithmetic_is_not_a_finding_and_not_a_pass():
-    with pytest.raises(UsageError, match="nothing was checked on llama: the model's arithmetic differs"):
-        check(adapters.OtherArithmetic(), "llama", examples=3)
 
 
 def test_a_quirk_is_avoided_unless_the_run_is_strict():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +23,11 @@ from kvengine.ext import staged, unknown
 
 FORMAT = 1
 MOST_OPS = MOST_TOKENS = 100_000
+_SLIPS = {
+    ("//", "/*", "#"): "it has no comments",
+    ("True", "False", "None", "TRUE", "FALSE", "NULL"): "write true, false or null",
+    ("'", "\u201c", "\u201d"): 'text takes plain "double quotes"',
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ def parse_unbuilt(text: str) -> Case:
     try:
         case = _case(json.loads(text, object_pairs_hook=lower_keys, parse_float=_whole_if_possible))
     except json.JSONDecodeError as error:
-        raise CaseError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+        raise CaseError(_syntax_message(error)) from None
     except RecursionError:
         raise CaseError("the JSON is nested too deeply") from None
     except (EngineError, ValueError) as error:
@@ -100,6 +106,17 @@ def require_format(data: Any, wanted: int) -> None:
     """Before anything else, as another format may have other keys."""
     if (given := read_table(data, "the file").get("format", wanted)) not in (wanted, str(wanted)):
         raise CaseError(f"the format is {given!r}; this version of kvcheck reads format {wanted}")
+
+
+def _syntax_message(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos], error.doc[error.pos :]
+    cause = next((hint for start, hint in _SLIPS.items() if after.startswith(start)), error.msg)
+    if re.search(r",\s*$", before) and after.startswith(("]", "}")):
+        cause, before = "no comma may follow the last item", before.rstrip()[:-1]
+    start = before.rfind("\n") + 1
+    left, right = before[start:][-50:], error.doc[len(before) :].partition("\n")[0][:50]
+    place = f"line {before.count(chr(10)) + 1}, column {len(before) - start + 1}"
+    return f"{place}: not valid JSON: {cause}\n    {(left + right).expandtabs(1)}\n    {' ' * len(left)}^"
 
 
 def _case(data: Any) -> Case:

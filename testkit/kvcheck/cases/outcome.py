@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvcheck.cases.case import Case
 from kvcheck.cases.operation import Operation
+from kvcheck.errors import printable
 
 
 class Kind(enum.StrEnum):
@@ -18,6 +20,19 @@ class Kind(enum.StrEnum):
     EXCEPTION = "exception"
     CRASH = "crash"
     HANG = "hang"
+
+
+class Cause(enum.StrEnum):
+    """The kind of edit to the history that gives the same wrong logits."""
+
+    WRONG_STATE = "wrong state"
+    WRONG_WINDOW = "wrong window"
+    WRONG_ROTATION = "wrong rotation"
+    EXTRA_TOKEN = "extra token"
+    MISSING_TOKEN = "missing token"
+    WRONG_CONTENTS = "wrong contents"
+    WRONG_ROW = "wrong row"
+    UNEXPLAINED = "unexplained"
 
 
 class Status(enum.StrEnum):
@@ -53,7 +68,17 @@ class Failure:
     request: str | None = None
     """For a server: the request that got the wrong answer."""
     allowed: float = 0
-    """For that request: how far a logprob may be off, or how many tokens it may reuse."""
+    """How far the row, or a logprob of that request, may be off; or how many tokens the request may reuse."""
+    error: float | None = None
+    """For a wrong row: how far it is off."""
+    cause: Cause | None = None
+    """That of the `explanation`."""
+    flaky: bool = False
+    """Whether it is a crash that did not come again in a fresh process."""
+
+    def __post_init__(self) -> None:
+        for name in ("message", "details"):
+            object.__setattr__(self, name, printable(getattr(self, name)))
 
 
 @dataclass(frozen=True)
@@ -102,6 +127,10 @@ class Outcome:
     counts: Mapping[str, int] = field(default_factory=dict)
     """For a server: how often each of `reached` came about."""
     served: tuple[Served, ...] = ()
+    other_arithmetic: tuple[str, ...] | None = None
+    """If self-replay judged because the target computes the model differently: the settings that are the cause."""
+    instead: Case | None = None
+    """What the target was running on the side, for the oracle, when it crashed or hung."""
 
     @property
     def sent(self) -> tuple[Step, ...]:

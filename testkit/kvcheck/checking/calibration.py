@@ -1,45 +1,117 @@
-"""Telling a model that the target computes differently from a cache that is wrong."""
+"""Telling a model that the target computes differently from a cache that is wrong.
 
-import contextlib
-from collections.abc import Sequence
+A target that agrees with the oracle on a short prefix, by any route, has the oracle's arithmetic. If it departs later,
+that is the cache, unless the departure shows without any cache, or goes away with a setting of the rotation.
+"""
 
-import numpy as np
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
-from kvcheck.cases.case import Case, ContextOptions
+from kvcheck.cases.case import PATH_SETTINGS, Case, ContextOptions
 from kvcheck.cases.decode import Decode, Feed
+from kvcheck.cases.operation import Batching
+from kvcheck.cases.outcome import Cause, Kind, Outcome
 from kvcheck.errors import Unsupported
-from kvcheck.oracle.choice import exact_model
-from kvcheck.oracle.history import History
-from kvcheck.oracle.reference import reference_logits
-from kvcheck.oracle.tolerance import relative_errors, tolerance
-from kvcheck.targets.driver import Driver
-from kvcheck.targets.protocol import Target
-from kvengine import Refused
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.oracle.replay_plan import plain_options
+from kvcheck.targets.protocol import Capabilities, Target
+from kvengine import ModelError
+
+T = TypeVar("T")
+Run = Callable[[Target, Case], Outcome]
+"""Runs a case against the exact oracle, without probes, and explains wrong logits."""
+
+_SHORT, _LONG = 4, 40
+
+_measured: weakref.WeakKeyDictionary[AnyModel, dict[Hashable, tuple[object, Any]]] = weakref.WeakKeyDictionary()
 
 
-def require_same_arithmetic(target: Target, case: Case, suspect: Sequence[int]) -> None:
-    """Raise `Unsupported` if the target differs from the oracle before any cache is involved.
+def once(target: object, model: AnyModel, what: Hashable, measure: Callable[[], T]) -> T:
+    known = _measured.setdefault(model, {})
+    if (id(target), what) not in known:
+        known[id(target), what] = target, measure()  # the target is kept so that no other takes its id
+    result: T = known[id(target), what][1]
+    return result
 
-    That is in a forward pass, if the session has one, also over the `suspect` tokens of the sequence that failed;
-    else in one short batch, in a fresh context.
-    """
-    model, options = exact_model(case), ContextOptions(n_seq_max=1)
-    if model is None or (capabilities := target.capabilities(model, options)).shares_arithmetic:
-        return
-    try:
-        session = target.open(model, options)
-    except Unsupported:
-        return
-    cacheless = hasattr(session, "forward")
-    windows = [] if cacheless else [window.size for window in model.memory_spec.windows]
-    usual = [(7 + 37 * i) % model.n_vocab for i in range(min(24, model.memory_spec.n_positions, *windows))]
-    before, arithmetic = History.empty(model, options), capabilities.arithmetic
-    with contextlib.closing(Driver(session, capabilities)) as driver, contextlib.suppress(Refused):
-        for tokens in (usual, suspect) if cacheless else (usual,):
-            op = Decode((Feed((0,), tuple(tokens)),))
-            got = session.forward(tokens) if cacheless else driver.send(before, op)
-            sequence = before.after(op).seqs[0]
-            wanted, allowed = reference_logits(model, (), sequence.entries), tolerance(before, sequence, arithmetic)
-            comparable = np.shape(got) == wanted.shape and sequence.entries[-1].record.margin > allowed
-            if comparable and relative_errors(np.asarray(got), wanted).max() > allowed:
-                raise Unsupported("the model's arithmetic differs from the oracle's before any cache is involved")
+
+def other_arithmetic(target: Target, case: Case, run: Run) -> tuple[str, ...] | None:
+    """None if the target has the oracle's arithmetic. Otherwise the settings, if any, without which it would."""
+    plain = replace(case, ops=(), context=plain_options(case))
+    return once(target, case.build_model(), plain.context, functools.partial(_calibrate, target, plain, run))
+
+
+def _calibrate(target: Target, plain: Case, run: Run) -> tuple[str, ...] | None:
+    departures = []
+    for cacheless, outcome in _routes(target, plain, run):
+        if _agrees(outcome):
+            return None
+        if outcome.failure and outcome.failure.kind is Kind.WRONG_LOGITS:
+            departures.append((cacheless, outcome.failure))
+    if not departures:
+        return None
+    latest = max((failure for _, failure in departures), key=lambda failure: failure.pos or 0)
+    before_any_cache = (latest.pos or 0) < _SHORT or any(c and f.pos == latest.pos for c, f in departures)
+    causes = {
+        name: other
+        for name, other in _without_each_setting(plain)
+        if any(_agrees(o) for _, o in _routes(target, other, run))
+    }
+    unexplained = latest.cause is Cause.UNEXPLAINED
+    if any(_rotations(other) != _rotations(plain) for other in causes.values()) or (before_any_cache and unexplained):
+        return tuple(causes)
+    return None
+
+
+def _routes(target: Target, plain: Case, run: Run) -> Iterator[tuple[bool, Outcome]]:
+    """The same tokens in one batch, one by one, and without a cache. The flag marks the last."""
+    model = plain.build_model()
+    tokens = tuple((7 + 37 * i) % model.n_vocab for i in range(min(_LONG, model.memory_spec.n_positions)))
+    batch = Decode((Feed((0,), tokens),))
+    yield False, run(target, replace(plain, ops=(batch,)))
+    yield False, run(target, replace(plain, ops=tuple(batch.unbatched(Batching.MULTI_TOKEN))))
+    yield True, run(_Cacheless(target), replace(plain, ops=(batch,)))
+
+
+def _agrees(outcome: Outcome) -> bool:
+    return (
+        not outcome.failure
+        and not outcome.unsupported
+        and outcome.tally.n_decodes > 0
+        and outcome.sent == outcome.steps
+    )
+
+
+def _without_each_setting(plain: Case) -> Iterator[tuple[str, Case]]:
+    for name in [name for name in plain.model if name not in (*PATH_SETTINGS, "seed")]:
+        other = replace(plain, model={key: value for key, value in plain.model.items() if key != name})
+        try:
+            other.build_model()
+        except ModelError:
+            continue
+        yield name, other
+
+
+def _rotations(case: Case) -> set[object]:
+    return {layer.rope for layer in case.build_model().memory_spec.attention}
+
+
+class _Cacheless:
+    """A target whose one decode is a call of another's `forward`."""
+
+    def __init__(self, target: Target) -> None:
+        self.name, self._target = target.name, target
+
+    def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
+        return Capabilities(ops=("decode",), arithmetic=self._target.capabilities(model, options).arithmetic)
+
+    def open(self, model: AnyModel, options: ContextOptions) -> Any:
+        session = self._target.open(model, options)
+        close = getattr(session, "close", lambda: None)
+        if not hasattr(session, "forward"):
+            close()
+            raise Unsupported("the session has no forward")
+        return SimpleNamespace(decode=lambda batch: session.forward(batch.tokens), close=close)

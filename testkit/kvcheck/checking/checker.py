@@ -8,8 +8,10 @@ from typing import Any, Self
 from kvcheck.cases.case import Case
 from kvcheck.cases.files import format_case
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.outcome import Failure, Step, Tally
-from kvcheck.checking.memory import Failed, MemoryCheck
+from kvcheck.cases.outcome import Failure, Kind, Step, Tally
+from kvcheck.checking.guard import Failed
+from kvcheck.checking.memory import MemoryCheck
+from kvcheck.errors import UsageError
 from kvcheck.oracle.history import History
 from kvcheck.targets.choice import as_target
 from kvcheck.targets.protocol import Capabilities, Target
@@ -87,4 +89,6 @@ class Checker:
             yield
         except Failed as failed:
             self._failed = True
+            if failed.failure.kind is Kind.WRONG_LOGITS and self._check.other_arithmetic() is not None:
+                raise UsageError("the target's arithmetic differs from the oracle's; pass self_replay=True") from None
             raise StepFailed(failed.failure, self.case) from None

@@ -2,23 +2,24 @@
 
 import contextlib
 import dataclasses
-import traceback
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Load, SeqRm, Shift
-from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
-from kvcheck.checking.calibration import require_same_arithmetic
-from kvcheck.checking.logits import Expectation
+from kvcheck.cases.ops import Load, SeqAdd, SeqRm, Shift
+from kvcheck.cases.outcome import Cause, Kind, Outcome, Status, Step, Tally
+from kvcheck.checking.allowance import Allowance
+from kvcheck.checking.calibration import other_arithmetic
+from kvcheck.checking.guard import Failed, Watcher, aside, guarded
+from kvcheck.checking.logits import Expectation, as_rows
 from kvcheck.checking.replay_sessions import ReplaySessions
 from kvcheck.checking.states import State, reached
-from kvcheck.errors import Unsupported, UsageError
-from kvcheck.explain.diagnosis import Event, explain_row
+from kvcheck.errors import Unsupported
+from kvcheck.explain.diagnosis import Event, WrongRow, explain_row
 from kvcheck.oracle.choice import ExactOracle, oracle_for
 from kvcheck.oracle.contract import Duty, Reason, Verdict, judge, oldest_returning, pos_min_range
 from kvcheck.oracle.history import History
@@ -29,52 +30,78 @@ from kvengine import Refused
 PROBE_TOKENS = (1, 101)
 """Two, because one can happen to ignore the wrong key. Each is a decode of its own: the plainest there is."""
 
-Watcher = Callable[[Step], None]
-"""Told of each step before it is sent, as failed, and again once it has been judged."""
-
-
-class Failed(Exception):
-    def __init__(self, kind: Kind, message: str, details: str = "", **more: Any) -> None:
-        self.failure = Failure(kind, message, details, **more)
-
 
 def run_memory_case(target: Target, case: Case, explain: bool, watch: Watcher) -> Outcome:
     """Run the case's operations in this process, then probe every live sequence."""
-    check, failure = MemoryCheck(target, case, explain, watch), None
-    try:
-        with contextlib.closing(check):
-            check.open()
-            for op in case.ops:
-                check.step(op)
-            check.probe()
-    except Failed as failed:
-        failure = failed.failure
-    except Unsupported as reason:
-        return Outcome(unsupported=str(reason))
-    return Outcome(tuple(check.steps), failure, check.tally, frozenset(check.reached))
+    check = MemoryCheck(target, case, explain, watch)
+    outcome = check.run()
+    if (
+        outcome.failure
+        and outcome.failure.kind is Kind.WRONG_LOGITS
+        and (causes := check.other_arithmetic()) is not None
+    ):
+        again = MemoryCheck(target, dataclasses.replace(case, self_replay=True), explain, watch)
+        return dataclasses.replace(again.run(), other_arithmetic=causes)
+    return outcome
+
+
+def _run_aside(watch: Watcher, target: Target, case: Case) -> Outcome:
+    with aside(watch, case):
+        return MemoryCheck(target, case, explain=True).run(probe=False)
 
 
 class MemoryCheck:
     """One session beside the history that it should have. A step that goes wrong raises `Failed`."""
 
-    def __init__(self, target: Target, case: Case, explain: bool, watch: Watcher = lambda step: None) -> None:
+    def __init__(self, target: Target, case: Case, explain: bool, watch: Watcher = lambda event: None) -> None:
         self.history = History.empty(case.build_model(), case.context)
         self.capabilities = target.capabilities(self.history.model, case.context)
         self.steps: list[Step] = []
         self.tally = Tally()
-        self.reached: set[str] = set()
+        self._reached: set[str] = set()
         self._target, self._case, self._watch = target, case, watch
+        self._allowance = Allowance(target, case, self.capabilities, watch)
         self._events: list[Event] | None = [] if explain else None
         self._cleanup = contextlib.ExitStack()
 
+    def run(self, *, probe: bool = True) -> Outcome:
+        failure = None
+        try:
+            self.open()
+            for op in self._case.ops:
+                self.step(op)
+            if probe:
+                self.probe()
+        except Failed as failed:
+            failure = failed.failure
+        except Unsupported as reason:
+            return Outcome(tuple(self.steps), unsupported=str(reason))
+        finally:
+            try:
+                self.close()
+            except Failed as failed:
+                failure = failure or dataclasses.replace(failed.failure, message=f"in close: {failed.failure.message}")
+        return Outcome(tuple(self.steps), failure, self.tally, frozenset(self._reached))
+
     def open(self) -> None:
-        replayer = self._cleanup.enter_context(contextlib.closing(ReplaySessions(self._target, self._case)))
-        self._oracle = oracle_for(self._case, replayer)
-        self.session = _guarded(self._target.open, self.history.model, self._case.context)
-        self._driver = self._cleanup.enter_context(contextlib.closing(Driver(self.session, self.capabilities)))
+        self._replayer = ReplaySessions(self._target, self._case, self._watch)
+        self._cleanup.callback(self._replayer.close)
+        self._oracle = oracle_for(self._case, self._replayer)
+        with guarded():
+            self.session = self._target.open(self.history.model, self._case.context)
+        self._driver = Driver(self.session, self.capabilities)
+        self._cleanup.callback(self._driver.close)
 
     def close(self) -> None:
-        self._cleanup.close()
+        with guarded():
+            self._cleanup.close()
+
+    def other_arithmetic(self) -> tuple[str, ...] | None:
+        """After wrong logits: see `calibration.other_arithmetic`."""
+        if self.capabilities.shares_arithmetic or not isinstance(self._oracle, ExactOracle):
+            return None
+        with aside(self._watch):
+            return other_arithmetic(self._target, self._case, functools.partial(_run_aside, self._watch))
 
     def probe(self) -> None:
         """Only at the end: a decode flushes pending work, and would hide the faults in it."""
@@ -88,6 +115,14 @@ class MemoryCheck:
                 self._probe(seq)
             if seq != refused[-1]:
                 self.step(SeqRm(seq), probe=True)
+        if not isinstance(self._oracle, ExactOracle) and self.history.model.memory_spec.attention:
+            self._probe_shifts()
+
+    def _probe_shifts(self) -> None:
+        """Self-replay may have shifted too, and so shared a fault of every shift. This shift it leaves out."""
+        for seq in [seq for seq, sequence in enumerate(self.history.seqs) if sequence.n_shifts]:
+            if self._replayer.planner.relative() and self.step(SeqAdd(seq, 1), probe=True):
+                self._probe(seq)
 
     def _probe(self, seq: int) -> bool:
         first, second = (Decode((Feed((seq,), (token % self.history.model.n_vocab,)),)) for token in PROBE_TOKENS)
@@ -106,41 +141,50 @@ class MemoryCheck:
 
     def _try(self, op: Operation) -> tuple[Status, str]:
         before = self.history
-        if isinstance(op, Load) and op.slot not in before.slots:
-            return Status.NOT_SENT, "nothing was saved in this slot"
+        if isinstance(op, Load) and (lack := self._driver.cannot_load(op)):
+            return Status.NOT_SENT, lack
         verdict = judge(before, op)
         if objection := self.capabilities.objection(before, op, verdict, strict=self._case.strict):
             return Status.NOT_SENT, objection
-        if self.capabilities.asks_pos_min and self._needs_evicted(op, verdict):
+        if self.capabilities.asks_pos_min and not self._case.strict and self._needs_evicted(op, verdict):
             return Status.NOT_SENT, "seq_pos_min says that a token which this brings back into view is gone"
         self.tally += Tally(n_ops=1)
         try:
-            result = _guarded(self._driver.send, before, op)
+            with guarded(Refused):
+                result = self._driver.send(before, op)
         except Refused as refusal:
             self._check_refusal(op, verdict, refusal)
-            self._check_bounds(after_refusal=True)
+            self._check_bounds(self._bounds(), after_refusal=True)
             return Status.REFUSED, str(refusal)
         if verdict.duty is Duty.MUST_REFUSE:
             raise Failed(Kind.MISSING_REFUSAL, f"{op.name} was accepted, although {verdict.reason}")
-        self.history = verdict.after
+        self.history, bounds = verdict.after, self._bounds()
+        self._reached.update(reached(before, op, self.history, [low for low, _ in bounds]))
         if self._events is not None:
             self._events.append(Event(len(self.steps), op, before, verdict.after))
         if isinstance(op, Decode):
             self._check_logits(before, op, result)
-        self.reached.update(reached(before, op, self.history, self._check_bounds()))
+        self._check_bounds(bounds)
         return Status.ACCEPTED, ""
 
     def _check_refusal(self, op: Operation, verdict: Verdict, refusal: Refused) -> None:
         if verdict.reason is Reason.NO_ROOM:
-            self.reached.add(State.FULL)
+            self._reached.add(State.FULL)
         if verdict.duty is not Duty.MUST_ACCEPT or (isinstance(refusal, CannotShift) and isinstance(op, Shift)):
             return
         if not any(rule.applies(self.history, op, verdict) for rule in self.capabilities.refusals):
             raise Failed(Kind.WRONG_REFUSAL, f"{op.name} must be accepted here, but was refused: {refusal}")
 
-    def _check_bounds(self, *, after_refusal: bool = False) -> list[int]:
-        """Returns the lowest position of each sequence."""
-        bounds, when = _guarded(self._driver.bounds, len(self.history.seqs)), " after the refusal" * after_refusal
+    def _bounds(self) -> list[tuple[int, int]]:
+        with guarded():
+            answers = self._driver.bounds(len(self.history.seqs))
+        try:
+            return [(operator.index(low), operator.index(high)) for low, high in answers]
+        except (TypeError, ValueError):
+            raise Failed(Kind.WRONG_BOUNDS, f"bounds should return two whole numbers, not {answers[0]!r:.80}") from None
+
+    def _check_bounds(self, bounds: Sequence[tuple[int, int]], *, after_refusal: bool = False) -> None:
+        when = " after the refusal" * after_refusal
         for seq, (low, high) in enumerate(bounds):
             highest = self.history.seqs[seq].next_pos - 1
             answers = {"max": (high, highest, highest), "min": (low, *pos_min_range(self.history, seq))}
@@ -149,44 +193,35 @@ class MemoryCheck:
                     wanted = first if first == last else f"from {first} to {last}"
                     message = f"seq_pos_{name}({seq}) is {got}{when}, and should be {wanted}"
                     raise Failed(Kind.WRONG_BOUNDS, message, seq=seq, after_refusal=after_refusal)
-        return [low for low, _ in bounds]
 
     def _check_logits(self, before: History, op: Decode, result: Any) -> None:
-        expected = Expectation(self._oracle, before, op, self.history, self.capabilities.arithmetic)
-        if not expected.has_shape(result):
-            raise Failed(
-                Kind.WRONG_SHAPE, f"the logits have the shape {np.shape(result)}, and should have {expected.shape}"
-            )
-        tally, wrong = expected.compare(result)
-        self.tally += tally
-        if wrong is None:
-            return
-        with contextlib.suppress(Failed):  # with nothing to compare, the failure stands
-            tokens = [entry.record.token for entry in self.history.seqs[wrong.seq].entries]
-            _guarded(require_same_arithmetic, self._target, self._case, tokens)
-        explanation = ""
+        got = as_rows(result, op, before.model.n_vocab)
+        with aside(self._watch):
+            expected = Expectation(self._oracle, self._allowance, before, op, self.history)
+            tally, wrong = expected.compare(got)
+            self.tally += tally
+            if wrong is not None:
+                raise self._wrong_logits(expected, wrong)
+
+    def _wrong_logits(self, expected: Expectation, wrong: WrongRow) -> Failed:
+        cause, explanation = None, ""
         if self._events is not None and isinstance(self._oracle, ExactOracle):
-            explanation = expected.misplaced(wrong) or explain_row(self._oracle.model, self._events, wrong)
+            misplaced = expected.misplaced(wrong)
+            cause, explanation = (
+                (Cause.WRONG_ROW, misplaced) if misplaced else explain_row(self._oracle.model, self._events, wrong)
+            )
         where = f"sequence {wrong.seq} at position {wrong.entry.pos}"
         message = f"the logits of {where} are off by {wrong.error:.2g} (tolerance {wrong.tolerance:.2g})"
-        raise Failed(Kind.WRONG_LOGITS, message, explanation=explanation, seq=wrong.seq, pos=wrong.entry.pos)
+        row: dict[str, Any] = {
+            "seq": wrong.seq,
+            "pos": wrong.entry.pos,
+            "error": wrong.error,
+            "allowed": wrong.tolerance,
+        }
+        return Failed(Kind.WRONG_LOGITS, message, explanation=explanation, cause=cause, **row)
 
     def _needs_evicted(self, op: Operation, verdict: Verdict) -> bool:
         """Whether the edit brings back a token that, by `seq_pos_min`, is gone."""
         returning = oldest_returning(self.history, op, verdict.after)
-        bounds = _guarded(self._driver.bounds, len(self.history.seqs)) if returning else []
+        bounds = self._bounds() if returning else []
         return any(not bounds or pos < bounds[seq][0] for seq, pos in returning.items())
-
-
-def _guarded(call: Callable[..., Any], *arguments: Any) -> Any:
-    """Only what the target raises is a failure. A fault of the harness must surface as one."""
-    try:
-        return call(*arguments)
-    except (Refused, UsageError):
-        raise
-    except Exception as error:
-        raise _raised(error) from None
-
-
-def _raised(error: Exception) -> Failed:
-    return Failed(Kind.EXCEPTION, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))

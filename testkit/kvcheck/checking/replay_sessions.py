@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +11,9 @@ from numpy.typing import ArrayLike
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
-from kvcheck.errors import Unsupported, UsageError
+from kvcheck.checking.calibration import once
+from kvcheck.checking.guard import Failed, Watcher, aside, guarded
+from kvcheck.errors import Unsupported
 from kvcheck.oracle import history
 from kvcheck.oracle.history import Entry, History, Record
 from kvcheck.oracle.replay_plan import Planner, Script, decode_of, moved, plain_options
@@ -26,19 +29,19 @@ _FAR = 2039
 
 
 class ReplaySessions:
-    def __init__(self, target: Target, case: Case) -> None:
+    def __init__(self, target: Target, case: Case, watch: Watcher) -> None:
         self._target = target
         self._model = case.build_model()
-        self._case = case
+        self._case, self._watch = case, watch
         self._empty = History.empty(self._model, plain_options(case))
         self._capabilities = target.capabilities(self._model, self._empty.options)
-        self.planner = Planner(case, self._capabilities.objection, lambda: self._is_relative)
+        self.planner = Planner(case, self._capabilities.objection, self._is_relative)
         self._sessions: dict[Record, tuple[Driver, ContextOptions]] = {}
         """By the token that each decoded last."""
         self._cleanup = contextlib.ExitStack()
 
     def run(self, script: Script, follows: Record | None, steps: Sequence[Operation]) -> HostArray:
-        with _as_reference():
+        with self._as_reference(script.ops):
             if not script.earlier and script.run[0].pos == 0 and self._forward:
                 tokens = [entry.record.token for entry in script.run]
                 return self._checked(self._forward(tokens), len(tokens))
@@ -59,16 +62,18 @@ class ReplaySessions:
         while self._sessions:
             self._sessions.popitem()[1][0].close()
 
-    @functools.cached_property
     def _is_relative(self) -> bool:
-        """It is measured, without any shift, since a config does not reliably say."""
+        return once(self._target, self._model, (_FAR, self._empty.options), self._measure_relative)
+
+    def _measure_relative(self) -> bool:
+        """Without any shift. A config does not reliably say."""
         near = [Entry(Record(i * 37 % self._model.n_vocab, i), i) for i in range(12)]
         far = moved(near, _FAR)
         if not self.planner.allows((), [decode_of(far)]):
             return not self._model.memory_spec.attention
         answers = []
         for run in (near, far):
-            with _as_reference(), contextlib.closing(self._open(self._empty.options)) as driver:
+            with self._as_reference([decode_of(run)]), contextlib.closing(self._open(self._empty.options)) as driver:
                 answers.append(self._send(driver, [decode_of(run)]))
         allowed = tolerance(self._empty, history.Sequence(peak=_FAR), self._capabilities.arithmetic)
         return bool(relative_errors(*answers).max() <= allowed)
@@ -94,13 +99,14 @@ class ReplaySessions:
             raise Unsupported("self-replay has no reference: its logits are not finite, or have the wrong shape")
         return rows
 
-
-@contextlib.contextmanager
-def _as_reference() -> Iterator[None]:
-    """A reference that fails proves nothing about the case."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:
-        raise Unsupported(f"self-replay has no reference: {type(error).__name__}: {error}") from error
+    @contextlib.contextmanager
+    def _as_reference(self, ops: Sequence[Operation]) -> Iterator[None]:
+        """A reference that fails proves nothing about the case."""
+        try:
+            with (
+                aside(self._watch, replace(self._case, ops=tuple(ops), context=plain_options(self._case, ops))),
+                guarded(),
+            ):
+                yield
+        except Failed as failed:
+            raise Unsupported(f"self-replay has no reference: {failed.failure.message}") from None

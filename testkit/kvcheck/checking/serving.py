@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +11,9 @@ from kvcheck.cases.operation import Operation
 from kvcheck.cases.outcome import Kind, Outcome, Served, Status, Step, Tally
 from kvcheck.cases.requests import Action, Request, ServingOp, Wait
 from kvcheck.checking.answers import breach
+from kvcheck.checking.calibration import once
+from kvcheck.checking.guard import Failed, Watcher, aside, guarded
 from kvcheck.checking.judges import ExactJudge, Judge, Mark, UncachedJudge
-from kvcheck.checking.memory import Failed, Watcher
 from kvcheck.errors import CaseError, Unsupported, UsageError
 from kvcheck.explain.answers import explain_token
 from kvcheck.oracle.choice import exact_model
@@ -34,8 +34,9 @@ def run_serving_case(target: ServingTarget, case: Case, explain: bool, watch: Wa
             raise Unsupported("the case has no request")
         check = _Check(target, case, explain, watch)
         outcome = check.run()
-        if outcome.failure and outcome.failure.kind is Kind.WRONG_LOGITS:
-            check.require_same_arithmetic()
+        if outcome.failure and outcome.failure.kind is Kind.WRONG_LOGITS and check.has_other_arithmetic():
+            again = _Check(target, dataclasses.replace(case, self_replay=True), explain, watch)
+            return dataclasses.replace(again.run(), other_arithmetic=())
         return outcome
     except Unsupported as reason:
         return Outcome(unsupported=str(reason))
@@ -67,15 +68,21 @@ class _Check:
         counts.update({REQUESTS: len(served), HITS: sum(bool(each.reused) for each in served)})
         return Outcome(tuple(self._steps), failure, self._tally, frozenset(+counts), counts=counts, served=served)
 
-    def require_same_arithmetic(self) -> None:
-        """Raise `Unsupported` if even one short prompt, on a new server with the default options, is off."""
-        if self._exact and not self._features.shares_arithmetic:
-            length = min([24, *(window.size for window in self._model.memory_spec.windows)])
-            request = Request(_PROBE, self._filler(length), cache="cache" not in self._features.fields)
-            plain = dataclasses.replace(self._case, ops=(request,), context=ServerOptions())
-            failure = _Check(self._target, plain, False, lambda step: None).run(probe=False).failure
-            if failure and failure.kind is Kind.WRONG_LOGITS:
-                raise Unsupported("the model's arithmetic differs from the oracle's before any cache is involved")
+    def has_other_arithmetic(self) -> bool:
+        """Whether even a prompt of a few tokens, on a new server with the default options, is off."""
+        if not self._exact or self._features.shares_arithmetic:
+            return False
+        length = min([4, *(window.size for window in self._model.memory_spec.windows)])
+        request = Request(_PROBE, self._filler(length), cache="cache" not in self._features.fields)
+        plain = _Check(
+            self._target,
+            dataclasses.replace(self._case, ops=(request,), context=ServerOptions()),
+            False,
+            lambda event: None,
+        )
+        with aside(self._watch, plain._case):
+            failure = once(self._target, self._model, _PROBE, lambda: plain.run(probe=False).failure)
+        return failure is not None and failure.kind is Kind.WRONG_LOGITS
 
     def _serve(self, client: Client, probe: bool) -> None:
         self._client, features = client, self._features
@@ -164,13 +171,9 @@ def _summary(answer: Answer, ended_at: int | None) -> Served:
 
 def _guarded(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     try:
-        return call(*arguments, **keywords)
-    except (Declined, Failed, UsageError):
-        raise
+        with guarded(Declined, Stuck, Died):
+            return call(*arguments, **keywords)
     except Stuck as error:
         raise Failed(Kind.HANG, str(error)) from None
     except Died as error:
         raise Failed(Kind.CRASH, error.args[0], error.args[1][-4000:]) from None
-    except Exception as error:
-        details = "".join(traceback.format_exception(error))
-        raise Failed(Kind.EXCEPTION, f"{type(error).__name__}: {error}", details) from None

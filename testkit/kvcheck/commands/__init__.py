@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Any
 
-from kvcheck.errors import UsageError
+from kvcheck.errors import UsageError, as_usage_errors, printable
 from kvcheck.models.plugins import import_plugins
 from kvengine import EngineError
 
@@ -13,11 +13,18 @@ PASSED, FINDINGS, BAD_USE, INTERRUPTED = 0, 1, 2, 130
 
 def call(command: str, arguments: dict[str, Any]) -> int:
     try:
-        import_plugins()
-        status: int = importlib.import_module(f"{__name__}.{command}").main(**arguments)
+        with as_usage_errors():
+            import_plugins()
+            status: int = importlib.import_module(f"{__name__}.{command}").main(**arguments)
     except BrokenPipeError:
         raise  # the reader has had enough, and the argument parser ends quietly on this
     except (UsageError, EngineError, OSError) as error:
-        print(f"kvcheck: {error}", file=sys.stderr)
+        complain(error)
         return BAD_USE
+    except KeyboardInterrupt:
+        return INTERRUPTED
     return status
+
+
+def complain(trouble: object) -> None:
+    print(printable(f"kvcheck: {trouble}"), file=sys.stderr)

@@ -4,17 +4,26 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvcheck.cases.files import load_case
-from kvcheck.commands import FINDINGS, PASSED
-from kvcheck.commands.outputs import ReportFiles, require_writable
+from kvcheck.cases.outcome import Outcome
+from kvcheck.commands.outputs import Outputs, exit_status
 from kvcheck.commands.settings import model_source, parse_settings
-from kvcheck.errors import UsageError
+from kvcheck.errors import printable
 from kvcheck.findings.known import load_known
 from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
-from kvcheck.report.contents import compile_report
-from kvcheck.report.text import describe_entry, describe_known, describe_setup, describe_steps, worst_error
+from kvcheck.report.contents import Report
+from kvcheck.report.filing import Filer
+from kvcheck.report.text import (
+    describe_entry,
+    describe_known,
+    describe_scope,
+    describe_setup,
+    describe_steps,
+    worst_error,
+)
 from kvcheck.search.loop import Search
 from kvcheck.search.options import SearchOptions
+from kvcheck.search.results import Conclusion
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.workers.pool import Pool
 
@@ -29,6 +38,7 @@ def main(
     model: Path | None,
     settings: list[str] | None,
     timeout: float,
+    in_process: bool,
     strict: bool,
     self_replay: bool,
     known: Path | None,
@@ -37,8 +47,8 @@ def main(
     junit: Path | None,
     html: Path | None,
 ) -> int:
-    files = ReportFiles(json_file, junit, html)
-    require_writable(out, "--out", folder=True)
+    outputs = Outputs(out, json_file, junit, html)
+    outputs.require_apart_from(file, known, model)
     case = load_case(file, lib=lib)
     case = replace(
         case,
@@ -46,20 +56,30 @@ def main(
         strict=case.strict or strict,
         self_replay=case.self_replay or self_replay,
     )
-    choice, entries = TargetChoice(target, backend.lower(), lib, url), load_known(known) if known else []
-    with Pool(choice, timeout=timeout) as pool:
+    choice, interrupted = TargetChoice(target, backend.lower(), lib, url), False
+    with Pool(choice, timeout=timeout, isolate=not in_process) as pool:
         case = level_of(pool.target).with_settings(pool.target, case, parse_settings(settings))
+        entries, filer = load_known(known, pool.target) if known else [], Filer(pool, choice, out)
         search = Search(pool, Recipe(case.arch, case.model, self_replay=case.self_replay), SearchOptions(), entries)
-        outcome = search.replay(case)
-    result = search.result
-    report = compile_report([result], pool.target, choice, out, seed=None, strict=case.strict, interrupted=False)
-    files.write(report)
-    for entry in report.entries:
-        print("\n".join(filter(None, (describe_entry(entry), entry.finding.failure.details))))
-    if report.entries:
-        return FINDINGS
-    print("\n".join((describe_setup(case), *describe_steps(outcome), *describe_known(report))))
-    if not outcome.tally.n_decodes and not any(result.known.values()):
-        raise UsageError(f"nothing was checked: {outcome.unsupported or 'no decode returned logits'}")
-    print(f"passed: {outcome.tally.n_ops} operations with the probes; error / tolerance {worst_error(result.tally)}")
-    return PASSED
+        result, outcome = search.result, Outcome()
+        try:
+            outcome = search.replay(case)
+            filer.file(result)
+        except KeyboardInterrupt:
+            interrupted = True
+    report = Report(*result.target, None, [result], filer.entries([result]), case.strict, interrupted)
+    troubles = filer.errors + outputs.write(report)
+    lines = [describe_entry(entry) for entry in report.entries]
+    if not lines:
+        lines = [
+            describe_setup(case),
+            *describe_steps(outcome),
+            *([outcome.failure.message] if outcome.failure else []),
+        ]
+    lines += [*describe_known(report), *describe_scope(report)]
+    if result.verdict is Conclusion.PASSED:
+        lines.append(
+            f"passed: {result.tally.n_ops} operations with the probes; error / tolerance {worst_error(result)}"
+        )
+    outputs.console().out(printable("\n".join(lines)))
+    return exit_status(report, troubles)

@@ -11,6 +11,7 @@ import numpy as np
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Shift
+from kvcheck.cases.outcome import Cause
 from kvcheck.explain.distortion import Distortion, Key, distorted_logits, keys_of
 from kvcheck.oracle.history import Entry, History, Record, sees
 from kvcheck.oracle.reference import reference_logits
@@ -18,7 +19,6 @@ from kvcheck.oracle.tolerance import relative_errors
 from kvengine import Model
 from kvengine.ext import AttentionSpec, HostArray, Window
 
-NONE_FITS = "No single edit of the history gives these logits."
 _MOST_SECONDS = 10.0
 
 Guess = tuple[str, Distortion]
@@ -42,20 +42,27 @@ class WrongRow:
     tolerance: float
 
 
-def explain_row(model: Model, events: Sequence[Event], row: WrongRow) -> str:
+def explain_row(model: Model, events: Sequence[Event], row: WrongRow) -> tuple[Cause, str]:
     """`row` is the first wrong one of its sequence, in the last event. The tokens before it count as right."""
     if not np.isfinite(row.got).all():
-        what = "contents" if model.memory_spec.attention else "state"
-        return f"Wrong {what}: the logits are not finite, as if sequence {row.seq} read unwritten or freed memory."
+        what = "unwritten or freed memory"
+        cause = Cause.WRONG_CONTENTS if model.memory_spec.attention else Cause.WRONG_STATE
+        return (
+            cause,
+            f"{cause.capitalize()}: the logits are not finite, as if sequence {row.seq} read {what}.",
+        )
     suspects = _Suspects(model, events, row)
     deadline = time.monotonic() + _MOST_SECONDS
-    for text, distortion in suspects.guesses():
+    for cause, text, distortion in suspects.guesses():
         logits = distorted_logits(model, suspects.past, row.entry, distortion)
         if relative_errors(row.got, logits) <= min(row.tolerance, row.error / 4):
-            return text
+            return cause, text
         if time.monotonic() > deadline:
-            return f"No edit of the history that was tried in {_MOST_SECONDS:g} s gives these logits."
-    return NONE_FITS
+            return (
+                Cause.UNEXPLAINED,
+                f"No edit of the history that was tried in {_MOST_SECONDS:g} s gives these logits.",
+            )
+    return Cause.UNEXPLAINED, "No single edit of the history gives these logits."
 
 
 class _Suspects:
@@ -83,14 +90,19 @@ class _Suspects:
                     if seq == row.seq or self._seen.get(record, (seq,))[0] != row.seq:
                         self._seen[record] = (seq, pos, 0)
 
-    def guesses(self) -> Iterator[Guess]:
-        yield from self._wrong_states()
-        if self._spec.attention:
-            yield from self._wrong_windows()
-            for family in (self._wrong_turns, self._extra_tokens, self._missing_tokens, self._wrong_contents):
-                for where, in_layers in self._layer_kinds():
-                    for text, keys in family():
-                        yield f"{text}{where}.", Distortion(keys=keys, in_layers=in_layers)
+    def guesses(self) -> Iterator[tuple[Cause, str, Distortion]]:
+        yield from ((Cause.WRONG_STATE, *guess) for guess in self._wrong_states())
+        yield from ((Cause.WRONG_WINDOW, *guess) for guess in self._wrong_windows())
+        families = {
+            Cause.WRONG_ROTATION: self._wrong_turns,
+            Cause.EXTRA_TOKEN: self._extra_tokens,
+            Cause.MISSING_TOKEN: self._missing_tokens,
+            Cause.WRONG_CONTENTS: self._wrong_contents,
+        }
+        for cause, family in families.items() if self._spec.attention else ():
+            for where, in_layers in self._layer_kinds():
+                for text, keys in family():
+                    yield cause, f"{text}{where}.", Distortion(keys=keys, in_layers=in_layers)
 
     def _layer_kinds(self) -> Iterator[tuple[str, Callable[[AttentionSpec], bool]]]:
         yield "", lambda spec: True

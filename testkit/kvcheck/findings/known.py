@@ -1,28 +1,31 @@
 """Known-findings files: TOML that lists accepted findings, so that CI is red only on new ones."""
 
-import dataclasses
+import functools
+import math
 import os
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 import tomlkit
 
-from kvcheck.cases.case import OPTION_NAMES, Case, ServerOptions
-from kvcheck.cases.fields import Table, Text, read_fields, read_table
+from kvcheck.cases.case import Case
+from kvcheck.cases.fields import Flag, Table, Text, read_fields, read_table
 from kvcheck.cases.files import format_case, parse_unbuilt, require_format
 from kvcheck.cases.operation import KINDS, Batching
-from kvcheck.cases.outcome import Kind
+from kvcheck.cases.outcome import Cause, Kind
 from kvcheck.cases.text_files import read_text
-from kvcheck.errors import UsageError
+from kvcheck.errors import UsageError, printable
 from kvcheck.findings.finding import Finding
-from kvcheck.findings.patterns import Pattern
+from kvcheck.findings.matchable import require_matchable
+from kvcheck.findings.patterns import Pattern, lowered
 from kvcheck.models.catalogue import same_architecture
 from kvcheck.targets.protocol import Target, version_of
-from kvengine.ext import architectures, staged, unknown
+from kvengine.ext import staged, unknown
 
 FORMAT = 1
 T = TypeVar("T", bound=str)
@@ -49,6 +52,10 @@ class _Entry:
     when: Table = field(default_factory=dict)
     batching: Text = ""
     message: Text = ""
+    reached: _Words = None
+    explanation: _Words = None
+    rate: Annotated[float, msgspec.Meta(gt=0, le=1), "a share of the cases, above 0 and up to 1"] = 1.0
+    flaky: Flag = False
     case: Text = ""
 
 
@@ -62,77 +69,95 @@ class Known:
     reason: str
     case: Case | None = None
     """A case that shows it. While that passes, the entry excuses nothing."""
+    rate: float = 1.0
+    """The largest share of an architecture's drawn cases that run into it."""
+
+    def is_too_common(self, n_met: int, n_cases: int) -> bool:
+        """Beyond what chance explains, at three standard deviations."""
+        expected = self.rate * n_cases
+        return n_met > expected + 3 * math.sqrt(expected) + 1
 
     def is_for(self, target: Target, arch: str) -> bool:
         return (
-            self.target == target.name.lower()
-            and any(fnmatchcase(version_of(target).lower(), version) for version in self.versions)
-            and any(fnmatchcase(arch.lower(), name) or same_architecture(name, arch) for name in self.archs)
+            self.target == target.name.strip().lower()
+            and _is_among(version_of(target), self.versions)
+            and (_is_among(arch, self.archs) or any(same_architecture(name, arch) for name in self.archs))
         )
 
 
-def load_known(path: str | os.PathLike[str]) -> list[Known]:
+def _is_among(word: str, patterns: Iterable[str]) -> bool:
+    return any(word.strip().lower() == pattern or fnmatchcase(word.lower(), pattern) for pattern in patterns)
+
+
+def load_known(path: str | os.PathLike[str], target: Target | None = None) -> list[Known]:
+    """With the `target`, the architectures of its own build are known too."""
     text, place = read_text(path), str(path)
     try:
         require_format(data := tomllib.loads(text), FORMAT)
         known = []
         for number, entry in enumerate(read_fields(_File, data, "the file").finding, 1):
             place = f"{path}: finding {number}"
-            known.append(_known(read_fields(_Entry, entry, "it"), Path(path).parent))
+            known.append(_known(read_fields(_Entry, entry, "it"), Path(path).parent, target))
     except (tomllib.TOMLDecodeError, RecursionError, UsageError) as error:
         raise UsageError(f"{place}: {error}") from None
     return known
 
 
-def append_known(path: Path, target: Target, groups: Sequence[Sequence[Finding]]) -> None:
-    """Add an entry for each group of findings with one pattern. What the file says already stays as it is."""
+def append_known(path: Path, target: Target, groups: Sequence[Sequence[Finding]], n_cases: Mapping[str, int]) -> None:
+    """Add an entry for each group of findings with one pattern. What the file says already stays as it is.
+
+    `n_cases` has the number that were drawn with the usual settings, by architecture.
+    """
     text = read_text(path).rstrip() if path.exists() else f"format = {FORMAT}"
     for group in groups:
-        first, pattern = group[0], group[0].pattern
+        first, pattern = group[0], functools.reduce(Pattern.widened, (finding.pattern for finding in group))
         (when := tomlkit.inline_table()).update(pattern.when)
+        rate = max(2 * (finding.n_cases + 3) / (n_cases.get(finding.case.arch) or 1) for finding in group)
+        case = "\n" + format_case(first.case).replace("'", "\\u0027")
         entry = {
             "target": target.name,
             "version": version_of(target),
             "arch": [finding.case.arch for finding in group],
-            "kind": sorted({kind.value for finding in group for kind in finding.pattern.kinds}),
+            "kind": sorted(map(str, pattern.kinds)),
             "ops": list(pattern.ops),
             "when": when,
-            "batching": pattern.batching and pattern.batching.value,
+            "batching": pattern.batching and str(pattern.batching),
             "message": pattern.message,
+            "reached": sorted(map(str, pattern.reached)),
+            "explanation": sorted(map(str, pattern.causes)),
+            "rate": rate < 1 and math.ceil(100 * rate) / 100,
+            "flaky": pattern.flaky,
             "reason": f"Not yet explained: {first.failure.message.splitlines()[0]}",
-            "case": tomlkit.string(
-                "\n" + format_case(first.case).replace("'", "\\u0027"), literal=True, multiline=True
-            ),
+            "case": not first.flaky and tomlkit.string(case, literal=True, multiline=True),
         }
         text += "\n\n[[finding]]\n" + tomlkit.dumps({key: value for key, value in entry.items() if value}).rstrip()
     with staged(path) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
 
 
-def _known(entry: _Entry, folder: Path) -> Known:
+def _known(entry: _Entry, folder: Path, target: Target | None) -> Known:
     for key in ("target", "arch", "kind", "reason"):
         if not _words(getattr(entry, key)):
             raise UsageError(f'it needs "{key}"')
     labels = [label for kind in KINDS.values() for label in kind.labels()]
     ops = tuple("|".join(_among(labels, "operation", op.split("|"))) for op in _words(entry.ops))
-    kinds = frozenset(_among(Kind, "kind", entry.kind))
-    when = {name: _lowered(value) for name, value in read_table(entry.when, '"when"').items()}
-    pattern = Pattern(kinds, ops, when, next(iter(_among(Batching, "batching", entry.batching)), None), entry.message)
+    pattern = Pattern(
+        frozenset(_among(Kind, "kind", entry.kind)),
+        ops,
+        {name: lowered(value) for name, value in read_table(entry.when, '"when"').items()},
+        next(iter(_among(Batching, "batching", entry.batching)), None),
+        printable(entry.message),
+        frozenset(_words(entry.reached)),
+        frozenset(_among(Cause, "explanation", entry.explanation)),
+        entry.flaky,
+    )
     text = entry.case.strip()
     case = parse_unbuilt(text if text.startswith("{") else read_text(folder / text)) if text else None
-    if not (case and isinstance(case.context, ServerOptions)):  # a server's options have names of its own
-        _check_settings(when, _words(entry.arch))
-    versions = _words(entry.version) or ("*",)
-    return Known(_words(entry.target)[0], versions, _words(entry.arch), pattern, entry.reason.strip(), case)
-
-
-def _check_settings(when: dict[str, Any], archs: Sequence[str]) -> None:
-    """A long-tail model's settings are its config's keys, which cannot be known here."""
-    exact = {a.name: a for a in architectures()}
-    if all("*" in arch or arch in exact for arch in archs):
-        hparams = {field.name for a in exact.values() for field in dataclasses.fields(a.hparams)}
-        for name in when.keys() - {*OPTION_NAMES, *hparams, "seed", "format"}:
-            raise UsageError(unknown("option or hyperparameter", name, {*OPTION_NAMES, *hparams}))
+    name, versions, archs = _words(entry.target)[0], _words(entry.version) or ("*",), _words(entry.arch)
+    is_running = target is not None and name == target.name.lower()
+    other_version = target is not None and is_running and not _is_among(version_of(target), versions)
+    require_matchable(name, () if other_version else archs, pattern, case, target if is_running else None)
+    return Known(name, versions, archs, pattern, entry.reason.strip(), case, entry.rate)
 
 
 def _among(choices: Iterable[T], what: str, value: Any) -> list[T]:
@@ -146,9 +171,3 @@ def _words(value: Any) -> tuple[str, ...]:
     """A value that may be one word or a list of them."""
     items = value if isinstance(value, list) else [] if value is None else [value]
     return tuple(word for item in items if (word := str(item).strip().lower()))
-
-
-def _lowered(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_lowered(item) for item in value]
-    return value.lower() if isinstance(value, str) else value

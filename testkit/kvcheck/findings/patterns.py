@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcheck.cases.case import PATH_SETTINGS, Case
 from kvcheck.cases.operation import Batching
-from kvcheck.cases.outcome import Failure, Kind, Outcome
+from kvcheck.cases.outcome import Cause, Kind, Outcome
 from kvcheck.cases.requests import in_turn
 
 SILENT = {Kind.WRONG_LOGITS, Kind.WRONG_BOUNDS}
@@ -34,31 +34,54 @@ class Pattern:
     batching: Batching | None = None
     message: str = ""
     """Text that the failure's message contains. `*` stands for anything."""
+    reached: frozenset[str] = frozenset()
+    """States that the memory has been in by then."""
+    causes: frozenset[Cause] = frozenset()
+    """The explanations that wrong logits may have, once their case is shrunk. Empty for any."""
+    flaky: bool = False
+    """Whether it is only of crashes that do not come again."""
 
     @classmethod
-    def of(cls, case: Case, failure: Failure, run: Callable[[Case], Outcome]) -> "Pattern":
+    def of(cls, case: Case, outcome: Outcome, run: Callable[[Case], Outcome]) -> "Pattern":
         """For a shrunk case. Sizes are left out: they make a fault likelier, but rarely cause it."""
+        failure = outcome.failure
+        assert failure is not None
+        kinds = frozenset({failure.kind})
+        message = _stable(failure.message) if failure.kind in (Kind.CRASH, Kind.EXCEPTION) else ""
+        if failure.flaky:  # the cause may lie in another case
+            return cls(kinds, message=message, flaky=True)
         when: dict[str, Any] = {
             k: v for k, v in {**case.model, **case.context.changed()}.items() if isinstance(v, bool | str)
         }
         when = {name: value for name, value in when.items() if name not in (*PATH_SETTINGS, "poison")}
-        if case.context.n_ubatch == 1:  # a switch in effect: engines have another path for one token
+        if case.context.changed().get("n_ubatch") == 1:  # a switch in effect: engines have another path for one token
             when["n_ubatch"] = 1
         needed = (b for b in Batching if (split := unbatched(case, b)).ops != case.ops and not run(split).failure)
-        loud = failure.kind in (Kind.CRASH, Kind.EXCEPTION)
-        return cls(
-            frozenset({failure.kind}), labels(case), when, next(needed, None), _stable(failure.message) if loud else ""
-        )
+        causes = frozenset(filter(None, [failure.cause]))
+        return cls(kinds, labels(case), when, next(needed, None), message, outcome.reached, causes)
 
-    def fits(self, case: Case, failure: Failure) -> bool:
+    def widened(self, other: "Pattern") -> "Pattern":
+        """To take in the forms that the other shows in."""
+        causes = self.causes | other.causes
+        return replace(self, kinds=self.kinds | other.kinds, reached=self.reached & other.reached, causes=causes)
+
+    def fits(self, case: Case, outcome: Outcome) -> bool:
         """Whether the failure could be this one. Only a run of `avoided` tells whether it is."""
-        wording = ".*".join(map(re.escape, self.message.split("*")))
-        return failure.kind in self.kinds and bool(re.search(wording, failure.message, re.S)) and self.occurs_in(case)
+        failure, wording = outcome.failure, ".*".join(map(re.escape, self.message.split("*")))
+        return (
+            failure is not None
+            and failure.kind in self.kinds
+            and (failure.flaky or not self.flaky)
+            and (failure.cause is None or not self.causes or failure.cause in self.causes)
+            and (failure.kind in (Kind.CRASH, Kind.HANG) or self.reached <= outcome.reached)  # those leave no record
+            and bool(re.search(wording, failure.message, re.S))
+            and self.occurs_in(replace(case, ops=case.ops[: len(outcome.steps)]))  # later steps cannot be the cause
+        )
 
     def occurs_in(self, case: Case) -> bool:
         settings = {**vars(getattr(case.build_model(), "hparams", case)), **case.model, **vars(case.context)}
         for name, wanted in self.when.items():
-            if settings.get(name) not in (wanted if isinstance(wanted, list) else [wanted]):
+            if lowered(settings.get(name)) not in lowered(wanted if isinstance(wanted, list) else [wanted]):
                 return False
         if self.batching and unbatched(case, self.batching).ops == case.ops:
             return False
@@ -81,6 +104,12 @@ class Pattern:
                 else:
                     matched += 1
         return found
+
+
+def lowered(value: Any) -> Any:
+    if isinstance(value, list):
+        return [lowered(item) for item in value]
+    return value.lower() if isinstance(value, str) else value
 
 
 def _stable(message: str) -> str:

@@ -28,6 +28,7 @@ class MemoryMachine(RuleBasedStateMachine):
     arch: ClassVar[str] = "llama"
     fixed: ClassVar[Mapping[str, Any]] = {}
     """Hyperparameters and context options that are not drawn."""
+    self_replay: ClassVar[bool] = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +40,7 @@ class MemoryMachine(RuleBasedStateMachine):
     def checker(self) -> Checker:
         """If an `initialize` rule of yours uses it before `choose` has run, it has the default options."""
         if self._checker is None:
-            self._checker = Checker(self._target, self.arch, **self._settings)
+            self._checker = Checker(self._target, self.arch, self_replay=self.self_replay, **self._settings)
         return self._checker
 
     @initialize(settings=st.runner().flatmap(lambda self: self._setups()))

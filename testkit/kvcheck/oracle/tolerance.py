@@ -11,7 +11,7 @@ from kvengine.ext import HostArray
 
 ROUNDING = {"f32": 2e-5, "f16": 1e-2, "q8_0": 1e-1}
 TRAINED = {"f32": 1e-3, "f16": 3e-2, "q8_0": 5e-1}
-"""The same for a model from a file. Trained weights have outliers, which amplify a few rows' rounding."""
+"""The ceilings for a model from a file. Trained weights have outliers, which amplify a few rows' rounding."""
 MOST_SHIFTS = 8
 """Each shift re-rounds the keys. The fuzzer stops shifting a sequence after this many."""
 
@@ -25,14 +25,15 @@ class Arithmetic:
     f32_angles: bool = False
     """Whether rotation angles are float32, so that their error grows with the position."""
     trained: bool = False
-    """Whether to allow for trained weights, as is always done for a model from a file."""
+    """Whether to allow for trained weights, without measuring what they need."""
     half_sums: bool = False
     """Whether attention adds up its values in half precision, so that the error grows with the root of their number."""
 
 
-def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic) -> float:
+def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic, *, tame: bool = False) -> float:
+    """The most that is ever allowed. With `tame`, a model from a file is taken to have no outliers."""
     attention = history.model.memory_spec.attention
-    table = TRAINED if arithmetic.trained or is_trained(history.model) else ROUNDING
+    table = TRAINED if arithmetic.trained or (is_trained(history.model) and not tame) else ROUNDING
     cache = table[history.options.cache_type if attention else "f32"]
     allowed = max(cache * math.sqrt(1 + sequence.n_shifts / 4), table[arithmetic.rounding])
     allowed = max(allowed, ROUNDING[getattr(history.model, "rounding", "f32")])  # of a model with narrow weights

@@ -1,12 +1,22 @@
 """A report as one HTML page that needs nothing else, not even a script."""
 
+from collections import Counter
 from html import escape
 
 from kvcheck.cases.files import format_case
 from kvcheck.cases.outcome import Status
 from kvcheck.cases.picture import Mark, Picture
+from kvcheck.errors import printable
 from kvcheck.report.contents import Entry, Report
-from kvcheck.report.text import describe_known, describe_notes, describe_setup, worst_error
+from kvcheck.report.text import (
+    describe_commands,
+    describe_known,
+    describe_quirks,
+    describe_replays,
+    describe_scope,
+    headline,
+    worst_error,
+)
 
 _MOST_COLUMNS = 48
 _STYLE = """
@@ -18,7 +28,7 @@ h2 small { font-weight: normal }
 pre { background: #8881; padding: .6rem .8rem; border-radius: 4px }
 table { border-collapse: collapse }
 th, td { padding: .3rem .8rem; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top }
-.failed { color: var(--bad); font-weight: 600 } .passed { color: #1a7f37 } .skipped { color: #9a6700 }
+.failed { color: var(--bad); font-weight: 600 } .passed { color: #1a7f37 } .skipped, .inconclusive { color: #9a6700 }
 tr.fails { background: #d1242f18 }
 .row { display: flex; gap: 1px; white-space: nowrap; font: 11px/18px monospace; margin: 1px 0 }
 .row b { width: 4.2em; flex: none; font-weight: normal }
@@ -32,15 +42,18 @@ tr.fails { background: #d1242f18 }
 
 def as_html(report: Report) -> str:
     title = escape(f"kvcheck: {report.target} {report.version}")
-    seed = "" if report.seed is None else f"Seed {report.seed}. "
-    notes = "".join(f"<li>{escape(line)}</li>" for line in (*describe_known(report), *describe_notes(report)))
+    notes = "".join(f"<li>{escape(line)}</li>" for line in (*describe_scope(report)[1:], *describe_known(report)))
     findings = "".join(_finding(number, entry) for number, entry in enumerate(report.entries, 1))
-    return (
+    seed = "" if report.seed is None else f" Seed {report.seed}."
+    verdicts = Counter(result.verdict for result in report.results)
+    counts = ", ".join(f'<span class="{verdict}">{count} {verdict}</span>' for verdict, count in verdicts.items())
+    return printable(
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>{title}</title><style>{_STYLE}</style>\n<h1>{title}</h1>"
-        f"<p>{seed}Findings: {len(report.entries)}.</p>\n"
-        f"{_summary(report)}<ul>{notes}</ul>\n{findings}"
-        f"<h2>Cases that reached each state</h2>{_reached(report)}</html>\n"
+        f"<p>Findings: {len(report.entries)}. Architectures: {counts}.{seed}</p>\n"
+        f"{findings}<h2>What was checked</h2>{_summary(report)}<ul>{notes}</ul>\n"
+        f"<h2>How often each state was reached</h2>{_reached(report)}"
+        f"{''.join(f'<p>{escape(line)}</p>' for line in describe_quirks(report))}</html>\n"
     )
 
 
@@ -55,7 +68,7 @@ def _cells(*texts: object) -> str:
 
 def _summary(report: Report) -> str:
     rows = [
-        f"<tr>{_cells(r.arch, r.memory, r.oracle, f'{r.tally.n_ops:,}', worst_error(r.tally))}"
+        f"<tr>{_cells(r.arch, r.memory, r.oracle, f'{r.tally.n_ops:,}', worst_error(r))}"
         f'<td class="{r.verdict}">{r.verdict}</td></tr>\n'
         for r in report.results
     ]
@@ -88,12 +101,13 @@ def _finding(number: int, entry: Entry) -> str:
     others = f" <small>also in {escape(', '.join(entry.archs[1:]))}</small>" if entry.archs[1:] else ""
     folded = {"The case file": format_case(case), "What the engine said": failure.details}
     return (
-        f'<section class="finding"><h2>{number}. {escape(f"{failure.kind} in {describe_setup(case)}")}{others}</h2>\n'
+        f'<section class="finding"><h2>{number}. {escape(headline(entry.finding))}{others}</h2>\n'
         f'<p class="failed">{escape(failure.message)}</p>'
         + (f'<p class="explanation">{escape(failure.explanation)}</p>' if failure.explanation else "")
         + _table(["step", "operation", "result", "what the memory should hold afterwards"], rows)
         + f"<p>Each cell is a position: {legend}</p>" * bool(legend)
-        + "".join(f"<pre>{escape(command)}</pre>" for command in (entry.replay, entry.standalone) if command)
+        + f"<p>{describe_replays(entry.finding)}</p>"
+        + "".join(f"<pre>{escape(command)}</pre>" for command in describe_commands(entry))
         + "".join(
             f"<details><summary>{name}</summary><pre>{escape(t)}</pre></details>" for name, t in folded.items() if t
         )

@@ -1,10 +1,10 @@
 """A report as JUnit XML."""
 
-import re
 from xml.etree import ElementTree
 
+from kvcheck.errors import printable
 from kvcheck.report.contents import Report
-from kvcheck.report.text import describe_entry
+from kvcheck.report.text import describe_doubt, describe_entry, describe_known, describe_quirks, describe_scope
 from kvcheck.search.results import Conclusion
 
 
@@ -14,7 +14,7 @@ def as_junit(report: Report) -> str:
     counts = {
         "tests": len(verdicts),
         "failures": verdicts.count(Conclusion.FAILED),
-        "errors": 0,
+        "errors": verdicts.count(Conclusion.INCONCLUSIVE),
         "skipped": verdicts.count(Conclusion.SKIPPED),
     }
     root = ElementTree.Element("testsuites")
@@ -29,13 +29,12 @@ def as_junit(report: Report) -> str:
             first = result.findings[0].failure
             failure = ElementTree.SubElement(test, "failure", type=str(first.kind), message=first.message)
             failure.text = "\n\n".join(map(describe_entry, entries))
+        elif result.verdict is Conclusion.INCONCLUSIVE:
+            ElementTree.SubElement(test, "error", type="inconclusive", message=describe_doubt(result))
         elif result.verdict is Conclusion.SKIPPED:
-            ElementTree.SubElement(test, "skipped", message="; ".join(result.unsupported) or "nothing was checked")
+            ElementTree.SubElement(test, "skipped", message=describe_doubt(result))
+    notes = (*describe_scope(report), *describe_known(report), *describe_quirks(report))
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(notes)
     ElementTree.indent(root)
     text = ElementTree.tostring(root, encoding="unicode")
-    # An engine's stderr can hold control characters, which XML forbids even when escaped.
-    return (
-        '<?xml version="1.0" encoding="utf-8"?>\n'
-        + re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", text)
-        + "\n"
-    )
+    return printable(f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n')  # XML forbids control characters

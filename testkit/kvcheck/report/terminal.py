@@ -10,12 +10,13 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvcheck.errors import printable
 from kvcheck.report.contents import Report
-from kvcheck.report.text import describe_entry, describe_known, describe_notes, worst_error
+from kvcheck.report.text import describe_entry, describe_known, describe_quirks, describe_scope, worst_error
 from kvcheck.search.results import Result
 
 _LOG_EVERY = 5.0
-_COLOURS = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
+_COLOURS = {"passed": "green", "failed": "bold red", "inconclusive": "bold yellow", "skipped": "yellow"}
 
 
 @contextmanager
@@ -44,15 +45,15 @@ def _counts(results: Sequence[Result]) -> str:
 def print_report(console: Console, report: Report) -> None:
     results = report.results
     for entry in report.entries:
-        console.out(f"\n{describe_entry(entry)}")
+        console.out(printable(f"\n{describe_entry(entry)}"))
 
     columns = (Column(state.replace(" ", "\n"), justify="right", no_wrap=True) for state in report.states)
-    reached = Table(Column("cases that\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+    reached = Table(Column("states\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
     for result in results:
         reached.add_row(Text(result.arch), *(str(result.reached.get(state, "-")) for state in report.states))
     console.print(reached)
-    for line in (*describe_known(report), *describe_notes(report)):
-        console.out(line)
+    for line in (*describe_known(report), *describe_scope(report)):
+        console.out(printable(line))
 
     table = Table(
         "architecture", "memory", "operations checked", "worst error / tolerance", "verdict", box=box.SIMPLE_HEAD
@@ -60,5 +61,7 @@ def print_report(console: Console, report: Report) -> None:
     table.columns[2].justify = table.columns[3].justify = "right"
     for result in results:
         verdict = Text(result.verdict, _COLOURS[result.verdict])
-        table.add_row(Text(result.arch), result.memory, f"{result.tally.n_ops:,}", worst_error(result.tally), verdict)
+        table.add_row(Text(result.arch), result.memory, f"{result.tally.n_ops:,}", worst_error(result), verdict)
     console.print(table)
+    for line in describe_quirks(report):
+        console.out(printable(line))

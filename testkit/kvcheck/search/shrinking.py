@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from kvengine import EngineError
 
 MOST_RUNS = 600
 MOST_HANGS = 8
-"""Each takes a whole time-out."""
+"""Of those that take a time-out to show."""
 
 
 def shrink(
@@ -43,9 +44,9 @@ def shrink(
                 if len(tried) >= MOST_RUNS or n_hangs >= MOST_HANGS:
                     return case, outcome
                 tried.add(repr(candidate))
-                failure = (result := run(candidate)).failure
-                n_hangs += failure is not None and failure.kind is Kind.HANG
-                if failure and failure.kind is kind and wanted(candidate, result):
+                start, failure = time.monotonic(), (result := run(candidate)).failure
+                n_hangs += failure is not None and failure.kind is Kind.HANG and time.monotonic() > start + 0.5
+                if failure and failure.kind is kind and not failure.flaky and wanted(candidate, result):
                     case, outcome, improved, position = candidate, result, True, position - 1
     return case, outcome
 

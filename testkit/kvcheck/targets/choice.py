@@ -12,17 +12,20 @@ from kvcheck.targets.serving.protocol import ServingTarget
 from kvengine import BackendError
 from kvengine.ext import unknown
 
-_BUILT_IN = {
+_LIBRARIES = {
     "engine": "kvcheck.targets.engine:EngineTarget",
     "llama.cpp": "kvcheck.targets.llama_cpp.target:LlamaCppTarget",
     "transformers": "kvcheck.targets.transformers.target:TransformersTarget",
     "mlx-lm": "kvcheck.targets.mlx_lm.target:MlxLmTarget",
+}
+SERVERS = {
     "server": "kvcheck.targets.server.target:ServerTarget",
     "llama-server": "kvcheck.targets.llama_cpp.server_target:LlamaServerTarget",
     "transformers-batching": "kvcheck.targets.transformers.batching_target:BatchingTarget",
     "mlx-lm-server": "kvcheck.targets.mlx_lm.server_target:MlxServerTarget",
     "openai": "kvcheck.targets.openai.target:OpenAiTarget",
 }
+BUILT_IN = _LIBRARIES | SERVERS
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,14 @@ class TargetChoice:
             raise UsageError("--lib names a llama.cpp build, so it needs --target llama.cpp or llama-server")
         if self.url is not None and name != "openai":
             raise UsageError("--url names a running server, so it needs --target openai")
-        if name in _BUILT_IN:
+        if name in BUILT_IN:
             arguments = filter(None, (self.backend, self.lib, self.url))
             try:
-                return _check(_import(_BUILT_IN[name])(*arguments), name)  # type: ignore[operator]
+                return _check(_import(BUILT_IN[name])(*arguments), name)  # type: ignore[operator]
             except BackendError as error:
                 raise UsageError(str(error)) from None
         if ":" not in self.name:
-            raise UsageError(unknown("target", self.name, [*_BUILT_IN, "module:attribute"]))
+            raise UsageError(unknown("target", self.name, [*BUILT_IN, "module:attribute"]))
         if self.backend != "cpu":
             raise UsageError("--backend applies to the built-in targets only")
         if str(Path.cwd()) not in sys.path:
@@ -59,7 +62,7 @@ class TargetChoice:
         try:
             found = _import(self.name)
             found = found() if isinstance(found, type) else found
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UsageError(f"the target {self.name} cannot be loaded: {type(error).__name__}: {error}") from None
         return _check(found, self.name)
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Clear, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
@@ -59,6 +61,13 @@ class Driver:
                 self._snapshots[slot] = session.save(seq)
             case Load(seq, slot, cut):
                 session.load(seq, self._snapshots[slot][:-cut] if cut else self._snapshots[slot])
+        return None
+
+    def cannot_load(self, op: Load) -> str | None:
+        if op.slot not in self._snapshots:
+            return "nothing was saved in this slot"
+        if op.cut and not isinstance(self._snapshots[op.slot], bytes | bytearray | memoryview | np.ndarray):
+            return "only a snapshot of bytes can be damaged"
         return None
 
     def bounds(self, n_seq: int) -> list[tuple[int, int]]:

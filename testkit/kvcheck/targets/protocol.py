@@ -1,6 +1,6 @@
 """What kvcheck needs from an engine."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -11,11 +11,13 @@ from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import OPS
 from kvcheck.cases.outcome import Outcome
+from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.contract import Verdict
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import Arithmetic
 from kvengine import Batch, Refused
+from kvengine.ext import unknown
 
 
 class CannotShift(Refused):
@@ -48,6 +50,18 @@ class Capabilities:
     """Whether callers must ask `seq_pos_min` before an edit that brings a token back into its window."""
     shares_arithmetic: bool = False
     """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
+    untried: Sequence[str] = ()
+    """Calls and options of the engine that the adapter never uses. Reports name them."""
+
+    def __post_init__(self) -> None:
+        if stray := [name for name in self.ops if name not in (*OPS, "bounds", "forward", "close")]:
+            raise UsageError(f"in the adapter's Capabilities(ops=...): {unknown('operation', stray[0], OPS)}")
+        if empty := [
+            name
+            for name, values in self.options.items()
+            if not isinstance(values, Sized) or isinstance(values, str) or not len(values)
+        ]:
+            raise UsageError(f"in the adapter's Capabilities(options=...): {empty[0]} needs a list of values to draw")
 
     def objection(self, history: History, op: Operation, verdict: Verdict, *, strict: bool = False) -> str | None:
         """Why this operation must not be sent, if it must not."""
@@ -105,7 +119,7 @@ class Reproducing(Protocol):
         """Write the model, and a program that shows the fault with this engine alone. Return the command to run there.
 
         `outcome.sent` has the steps, probes included; the last is the one that failed. The program exits with a
-        status other than 0 if the fault shows.
+        status other than 0 if the fault shows: by printing FAULT, by failing an assertion, or as the case failed.
         """
 
 

@@ -8,7 +8,7 @@ from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, ServerOptions
 from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import AnyModel, is_trained, settings_for
 from kvcheck.native.build import Build
-from kvcheck.targets.protocol import Target
+from kvcheck.targets.protocol import Capabilities, Target
 from kvengine.ext import unknown
 
 
@@ -37,7 +37,10 @@ def blank_case(target: Target, arch: str, settings: Mapping[str, Any]) -> Case:
     """With no operations, and the hyperparameters that the target hard-codes. Raises if a setting is not valid."""
     hparams, options = split_settings(settings)
     case = suited(Case(arch, (), hparams, ContextOptions(**options)), target)
-    pins = target.capabilities(case.build_model(), case.context).hparams
+    capabilities: object = target.capabilities(case.build_model(), case.context)
+    if not isinstance(capabilities, Capabilities):
+        raise UsageError(f"the adapter's capabilities must return a kvcheck.Capabilities, not {capabilities!r:.80}")
+    pins = capabilities.hparams
     return case if "path" in hparams else replace(case, model={**pins, **case.model})
 
 

@@ -12,9 +12,11 @@ import pickle
 import sys
 from typing import IO
 
-from kvcheck.errors import UsageError
+from kvcheck.checking.guard import Aside
+from kvcheck.errors import UsageError, as_usage_errors
 from kvcheck.models.plugins import import_plugins
-from kvcheck.workers.messages import Died, Setup, received, send
+from kvcheck.workers.messages import Died, Event, Setup, received, send, track
+from kvengine import EngineError
 
 
 def main() -> None:
@@ -39,16 +41,30 @@ def _serve(setup: Setup, replies: IO[bytes]) -> None:
     import_plugins()
     make_target = functools.cache(setup.choice.make)
     for job in received(sys.stdin.buffer):
-        with setup.log.open("wb", buffering=0) as log:
+        with setup.log.open("wb", buffering=0) as file:
             try:
-                target = make_target()
-                # The watchdog is a C thread: it ends a call that never returns to Python, even if the harness is gone.
-                faulthandler.dump_traceback_later(setup.timeout, exit=True)
-                reply = job(target, functools.partial(send, log))
-            except UsageError as error:
+                with as_usage_errors():
+                    reply = job(make_target(), _Journal(file, setup.timeout))
+            except (UsageError, EngineError, OSError) as error:
                 reply = UsageError(str(error))
             faulthandler.cancel_dump_traceback_later()
         send(replies, reply)
+
+
+class _Journal:
+    """Writes each event down, and gives the target the time-out anew."""
+
+    def __init__(self, file: IO[bytes], timeout: float) -> None:
+        self._file, self._timeout = file, timeout
+        self._asides: list[Aside] = []
+
+    def __call__(self, event: Event) -> None:
+        send(self._file, event)
+        track(self._asides, event)
+        if self._asides[-1:] == [Aside(None)]:
+            faulthandler.cancel_dump_traceback_later()
+        else:  # the watchdog is a C thread: it ends a call that never returns to Python, even if the harness is gone
+            faulthandler.dump_traceback_later(self._timeout, exit=True)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,16 @@ from typing import IO, Any
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome, Step
+from kvcheck.checking.guard import Aside
 from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
 from kvcheck.targets.choice import TargetChoice
-from kvcheck.targets.protocol import Target
+from kvcheck.targets.protocol import Reproducing, Target
 
-Log = Callable[[Case | Step], None]
-"""Told of the case, and then of its steps, so that a crash can be placed."""
+Event = Case | Step | Aside | None
+Log = Callable[[Event], None]
+"""Told of the case, and then what a `Watcher` is told, so that a crash can be placed."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,21 @@ class DrawAndRun:
         return Run(level_of(target).draw(target, self.recipe, SeededChoices(self.seed, self.index)))(target, log)
 
 
-Job = Run | DrawAndRun
+@dataclass(frozen=True)
+class WriteReproducer:
+    """It may run the case again, and so may crash."""
+
+    case: Case
+    outcome: Outcome
+    folder: Path
+
+    def __call__(self, target: Target, log: Log) -> str:
+        assert isinstance(target, Reproducing)
+        log(self.case)
+        return target.reproducer(self.case, self.outcome, self.folder)
+
+
+Job = Run | DrawAndRun | WriteReproducer
 
 
 @dataclass(frozen=True)
@@ -66,3 +82,11 @@ def received(stream: IO[bytes]) -> Iterator[Any]:
     with contextlib.suppress(EOFError, pickle.UnpicklingError):
         while True:
             yield pickle.load(stream)
+
+
+def track(asides: list[Aside], event: Event) -> None:
+    """Keep the list of those that are under way."""
+    if isinstance(event, Aside):
+        asides.append(event)
+    elif event is None:
+        asides.pop()

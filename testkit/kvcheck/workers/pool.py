@@ -1,10 +1,14 @@
 """Where cases run: in this process, or in one or more workers."""
 
+import faulthandler
 import queue
+import sys
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Kind, Outcome
@@ -12,10 +16,11 @@ from kvcheck.errors import UsageError
 from kvcheck.targets.choice import TargetChoice, as_target
 from kvcheck.targets.protocol import Target
 from kvcheck.targets.setup import suited
-from kvcheck.workers.messages import Job, Run
+from kvcheck.workers.messages import Job, Run, WriteReproducer
 from kvcheck.workers.process import Worker
 
 TIMEOUT = 60.0
+_LONGEST = 1_000_000
 _AHEAD = 8
 """How many cases are queued for each further worker, so that a long one leaves none idle."""
 
@@ -23,10 +28,14 @@ _AHEAD = 8
 class Pool:
     """Use it in a `with` block, which ends its workers. A target that says `isolated = True` always gets one."""
 
-    def __init__(self, target: Target | TargetChoice, *, jobs: int = 1, timeout: float = TIMEOUT) -> None:
-        self.target = as_target(target)
+    def __init__(
+        self, target: Target | TargetChoice, *, jobs: int = 1, timeout: float = TIMEOUT, isolate: bool = False
+    ) -> None:
+        if not 0 < timeout <= _LONGEST:
+            raise UsageError(f"the time-out must be more than 0 and at most {_LONGEST:,} seconds, not {timeout}")
+        self.target, self.timeout = as_target(target), timeout
         self._workers: list[Worker] = []
-        if jobs > 1 or getattr(self.target, "isolated", False):
+        if isolate or jobs > 1 or getattr(self.target, "isolated", False):
             if not isinstance(target, TargetChoice):
                 raise UsageError("to run in worker processes, a target must be named as 'module:attribute'")
             self._workers = [Worker(target, timeout) for _ in range(jobs)]
@@ -45,7 +54,15 @@ class Pool:
             worker.close()
 
     def run(self, case: Case, *, explain: bool = False) -> Outcome:
-        return self._do(Run(suited(case, self.target), explain))[1]
+        outcome: Outcome = self._do(Run(suited(case, self.target), explain))[1]
+        return outcome
+
+    def write_reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
+        """Returns the command to run there."""
+        reply = self._do(WriteReproducer(case, outcome, folder.absolute()))
+        if not isinstance(reply, str):
+            raise UsageError("the target failed as it wrote the program")
+        return reply
 
     def explained(self, case: Case, outcome: Outcome) -> Outcome:
         """Wrong logits once more, with an explanation."""
@@ -72,11 +89,24 @@ class Pool:
                 yield ahead.popleft().result()
         yield from (future.result() for future in ahead)
 
-    def _do(self, job: Job) -> tuple[Case, Outcome]:
+    def _do(self, job: Job) -> Any:
         if not self._workers:
-            return job(self.target, lambda event: None)
+            return _set_isolated_True_on_the_target_to_make_a_finding_of_this(job, self.target, self.timeout)
         worker = self._idle.get()
         try:
             return worker.run(job)
         finally:
             self._idle.put(worker)
+
+
+def _set_isolated_True_on_the_target_to_make_a_finding_of_this(job: Job, target: Target, timeout: float) -> Any:
+    """Runs a job in this process. After a segfault only the stack can be printed, so the name gives the advice."""
+    advice = f"kvcheck: a case has run for {timeout:g} s. With `isolated = True` on the target, a hang is a finding.\n"
+    if sys.__stderr__ and not faulthandler.is_enabled():
+        faulthandler.enable(sys.__stderr__)
+    reminder = threading.Timer(timeout, sys.stderr.write, [advice])
+    reminder.start()
+    try:
+        return job(target, lambda event: None)
+    finally:
+        reminder.cancel()

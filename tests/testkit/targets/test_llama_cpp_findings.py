@@ -130,7 +130,7 @@ def test_the_fuzzer_finds_a_fault_unaided_when_only_the_others_are_known(pinned,
     parts = KNOWN.read_text().replace('"../', f'"{ROOT.as_posix()}/').split("[[finding]]")
     others.write_text("[[finding]]".join(part for part in parts if f"/{name}.json" not in part))
     (finding,) = kvcheck.find_faults("llama.cpp", case.arch, known=others, examples=2000, max_findings=1).findings
-    assert entry.pattern.fits(finding.case, finding.failure)
+    assert entry.pattern.fits(finding.case, finding.outcome)
     assert len(finding.case.ops) <= 6
     if name == "remove-all-aborts":
         assert "SIGABRT" in finding.failure.message

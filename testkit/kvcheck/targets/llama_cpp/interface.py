@@ -22,6 +22,12 @@ _CALLS = {
     "save": ("llama_state_get_data", "llama_state_seq_get_data"),
     "load": ("llama_state_set_data", "llama_state_seq_set_data"),
 }
+_OTHER_CALLS = (
+    "llama_memory_seq_pos_min",
+    "llama_memory_seq_pos_max",
+    "llama_state_get_size",
+    "llama_state_seq_get_size",
+)
 _RECENT_FIELDS = {"kv_unified": "kv_unified", "swa_full": "swa_full", "n_rollback": "n_rs_seq"}
 """By the option that sets each."""
 
@@ -31,6 +37,8 @@ class Interface:
     ops: tuple[str, ...]
     fields: frozenset[str]
     """Of `llama_context_params`."""
+    unused: tuple[str, ...] = ()
+    """The memory and state functions that no operation calls."""
 
     @classmethod
     def of(cls, header: Path, ffi: Any) -> "Interface":
@@ -38,7 +46,9 @@ class Interface:
         if "llama_get_memory" not in calls:
             raise UsageError(f"{header} is older than the llama_memory interface, which kvcheck drives")
         ops = tuple(op for op, needed in _CALLS.items() if calls.issuperset(needed))
-        return cls(ops, frozenset(name for name, _ in ffi.typeof("struct llama_context_params").fields))
+        used = {*_OTHER_CALLS, *(name for needed in _CALLS.values() for name in needed)}
+        unused = sorted(name for name in calls - used if name.startswith(("llama_memory_", "llama_state_")))
+        return cls(ops, frozenset(name for name, _ in ffi.typeof("struct llama_context_params").fields), tuple(unused))
 
     def has_option(self, name: str) -> bool:
         return name not in _RECENT_FIELDS or _RECENT_FIELDS[name] in self.fields

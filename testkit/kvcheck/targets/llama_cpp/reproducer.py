@@ -126,7 +126,7 @@ class Program:
             after, last = verdict.after if accepted else before, step.op if accepted else None
             for past, new in distinct_additions(before, last, after) if isinstance(last, Decode) else ():
                 planner.plan(past, new)
-                if model:
+                if model and self.outcome.other_arithmetic is None:
                     exact.update(zip((entry.record for entry in new), reference_logits(model, past, new), strict=True))
         if failure is None or failure.kind is Kind.WRONG_BOUNDS:
             yield from self._bounds(after)
@@ -147,7 +147,8 @@ class Program:
         if (found := self._row(before, op, after)) is None:
             return
         row, seq, entry = found
-        allowed = f"{tolerance(after, after.seqs[seq], self.capabilities.arithmetic):.2g}"
+        measured = self.outcome.failure and self.outcome.failure.allowed
+        allowed = f"{measured or tolerance(after, after.seqs[seq], self.capabilities.arithmetic):.2g}"
         route = planner.route(entry.record)
         plain = plain_options(self.case, route.ops)
         repeats = _repeats(self._sent(), route.ops) and self.case.context == ContextOptions()

@@ -68,6 +68,10 @@ class LlamaCppTarget:
             quirks=QUIRKS,
             refusals=REFUSALS,
             asks_pos_min=True,
+            untried=(
+                *self._interface.unused,
+                *(name for name in ("cache_type", "flash_attn") if spec.attention and name not in menu),
+            ),
             hparams=pins_of(model),
             arithmetic=arithmetic_of(model, options.flash_attn, self.backend),
         )

@@ -45,10 +45,12 @@ class MlxLmTarget(ScriptedTarget):
             hparams=REQUIRED.get(model.arch, {}),
             preconditions=PRECONDITIONS,
             refusals=REFUSALS,
+            untried=("left padding", "max_kv_size"),
             arithmetic=arithmetic,
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
+        self._import()
         self._check_cache(options)
         if options.cache_type == "f16":
             raise Unsupported("mlx-lm keeps a cache in the model's own number format, or quantised")

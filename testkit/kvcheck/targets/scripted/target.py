@@ -62,13 +62,22 @@ class ScriptedTarget(abc.ABC):
                 raise
         finally:
             driver.close()
-        allowed = max(tolerance(history, sequence, capabilities.arithmetic) for sequence in history.seqs)
+        allowed = outcome.failure.allowed if outcome.failure else 0
+        allowed = allowed or max(tolerance(history, sequence, capabilities.arithmetic) for sequence in history.seqs)
         if not (folder / "model").exists():
             folder.mkdir(parents=True, exist_ok=True)
             program.dialect.save(model, folder / "model")
         title = f"Written for {self.name} {self.version}. It ends in an error if the fault shows."
         (folder / "reproduce.py").write_text(program.text(title, allowed))
         return "python reproduce.py"
+
+    def _import(self) -> None:
+        """Before anything else, so that a broken installation cannot pass for a finding."""
+        for module in self.modules:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                raise UsageError(f"{module} is installed, but cannot be imported: {summary(error)}") from None
 
     def _check_cache(self, options: ContextOptions) -> None:
         if options.cache not in self.caches:
@@ -85,6 +94,8 @@ def load(dialect: Dialect, model: AnyModel) -> Any:
         program = Program(dialect, folder=folder)
         try:
             program.run(dialect.load)
+        except MemoryError:
+            raise
         except Exception as error:
             raise Unsupported(f"this {model.arch} does not load: {summary(error).replace(temporary, '')}") from None
     return program["model"]

@@ -65,10 +65,12 @@ class TransformersTarget(ScriptedTarget):
             preconditions=PRECONDITIONS,
             quirks=QUIRKS if any(layer.slopes for layer in spec.attention) else (),
             refusals=REFUSALS,
+            untried=("right padding", "offloading", "QuantizedCache"),
             arithmetic=arithmetic,
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
+        self._import()
         self._check_cache(options)
         if options.cache_type != "f32":
             raise Unsupported(f"the transformers target has no {options.cache_type} cache")

@@ -1,0 +1,47 @@
+"""Running a reproducer, to see whether it shows the fault that it was written for."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from kvcheck.cases.outcome import Failure, Kind
+from kvcheck.workers.groups import end_group, start_group
+
+_TO_START = 30
+"""Seconds, to compile the program or to import an engine."""
+
+
+def doubt_about(command: str, folder: Path, failure: Failure, timeout: float) -> str | None:
+    """None if the program shows the fault. Otherwise, what it does instead."""
+    status, output = _run(command, folder, timeout + _TO_START)
+    if status is None:
+        return None if failure.kind is Kind.HANG else "it did not end in time"
+    if status == 0:
+        return "it passes"
+    signs = {
+        Kind.EXCEPTION: ("FAULT", failure.message.partition(":")[0]),
+        Kind.CRASH: ("Died",),
+        Kind.HANG: ("Stuck",),
+    }.get(failure.kind, ("FAULT", "AssertionError"))
+    if any(sign in output for sign in signs) or (failure.kind is Kind.CRASH and not 0 < status <= 128):
+        return None
+    return f"it ends with status {status} in another way: {next(reversed(output.strip().splitlines()), '')[:200]}"
+
+
+def _run(command: str, folder: Path, timeout: float) -> tuple[int | None, str]:
+    path = os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", "")))  # `python` is this one
+    environment = {**os.environ, "PATH": path, "GGML_NO_BACKTRACE": "1"}
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+        process = start_group(
+            command, shell=True, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+        try:
+            status = process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            end_group(process)
+        output.seek(0)
+        return status, output.read()

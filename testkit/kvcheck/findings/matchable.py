@@ -1,0 +1,93 @@
+"""Refusing a known entry that no failure could ever match, since its author believes that it does."""
+
+import dataclasses
+import difflib
+import functools
+from collections.abc import Callable, Collection, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, ServerOptions
+from kvcheck.checking.states import State
+from kvcheck.errors import UsageError
+from kvcheck.findings.patterns import Pattern
+from kvcheck.levels import MEMORY, level_of
+from kvcheck.models import long_tail
+from kvcheck.models.catalogue import same_architecture
+from kvcheck.targets.choice import BUILT_IN, SERVERS
+from kvcheck.targets.protocol import Target
+from kvcheck.targets.setup import build_of
+from kvengine import EngineError
+from kvengine.ext import Source, architectures, unknown
+
+
+def require_matchable(
+    name: str, archs: Sequence[str], pattern: Pattern, case: Case | None, target: Target | None
+) -> None:
+    """`name` is that of the entry's target, and `target` is given if that is the one which runs."""
+    if target is None and name not in BUILT_IN:
+        _require_no_slip("target", name, BUILT_IN)
+    for arch in archs:
+        _require_architecture(arch, target)
+    of_memory = (
+        level_of(target) is MEMORY
+        if target
+        else not (name in SERVERS or (case and isinstance(case.context, ServerOptions)))
+    )
+    if of_memory:  # a server names its own options and states
+        for state in pattern.reached - {*State}:
+            raise UsageError(unknown("state", state, State))
+        for setting, values in pattern.when.items():
+            if values == []:
+                raise UsageError(f'in "when": {setting} needs a value')
+            for value in values if isinstance(values, list) else [values]:
+                _require_setting(setting, value, archs)
+
+
+def _require_no_slip(what: str, word: str, choices: Collection[str]) -> None:
+    """A name that resembles none may be of something that is not installed here."""
+    if near := difflib.get_close_matches(word, choices, n=3, cutoff=0.8):
+        raise UsageError(f"unknown {what} {word!r}. Did you mean {' or '.join(near)}?")
+
+
+def _require_architecture(arch: str, target: Target | None) -> None:
+    if len(parts := arch.replace(",", " ").split()) > 1:
+        raise UsageError(
+            f"write several architectures as a list: arch = [{', '.join(map(repr, parts))}]".replace("'", '"')
+        )
+    names = [each.name for each in architectures()] + [
+        name for each in long_tail.LIBRARIES for name in long_tail.recorded(each)
+    ]
+    if not any(fnmatchcase(name, arch) for name in names):
+        names += [name for each in long_tail.LIBRARIES for name in long_tail.installed(each, build_of(target))]
+        if not any(fnmatchcase(name, arch) or same_architecture(arch, name) for name in names):
+            _require_no_slip("architecture", arch, set(names))
+
+
+def _require_setting(name: str, value: Any, archs: Sequence[str]) -> None:
+    """A long-tail model's settings are its config's keys, which cannot be known here."""
+    exact = {each.name: each for each in architectures()}
+    if name in OPTION_NAMES:
+        makers: list[Callable[[], object]] = [lambda: ContextOptions(**{name: value})]
+    elif archs and all("*" in arch or arch in exact for arch in archs) and name not in ("seed", "format"):
+        hparams = {each: {field.name for field in dataclasses.fields(a.hparams)} for each, a in exact.items()}
+        if not any(name in names for names in hparams.values()):
+            raise UsageError(unknown("option or hyperparameter", name, set(OPTION_NAMES).union(*hparams.values())))
+        if not isinstance(value, str):  # a size may be valid beside others that are not the defaults
+            return
+        makers = [
+            functools.partial(a.load_hparams, Source({name: value}))
+            for each, a in exact.items()
+            if name in hparams[each]
+        ]
+    else:
+        return
+    errors = []
+    for make in makers:
+        try:
+            make()
+            return
+        except EngineError as error:
+            errors.append(error)
+    quoted = isinstance(value, str) and (value.isdigit() or value in ("true", "false"))
+    raise UsageError(f'in "when": {errors[0]}' + f". Write {name} = {value}, without quotes" * quoted)
