@@ -89,7 +89,7 @@ MEMORY = Level(
 def _survey_serving(target: ServingTarget, recipe: Recipe) -> Survey:
     blank = serving_setup.blank_case(target, recipe.arch, recipe.fixed)
     features = target.features(blank.build_model(), serving_setup.options_of(target, blank))
-    states, options = (serving.REQUESTS, serving.HITS, *features.events), target.options(blank.build_model())
+    states, options = (serving.REQUESTS, *features.events), target.options(blank.build_model())
     return Survey(blank, states, ("request", "abort", *features.actions), options, essential=(serving.HITS,))
 
 
