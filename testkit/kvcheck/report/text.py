@@ -114,7 +114,7 @@ def describe_doubt(result: Result) -> str:
         case Doubt.NOT_SENT:
             return f"step {', '.join(map(str, result.not_sent or ()))} was not sent"
         case Doubt.NOT_REACHED:
-            return f"there were no {', '.join(state for state in result.essential if not result.reached[state])}"
+            return f"there were no {', '.join(state for state in result.essential if not result.reached.get(state, 1))}"
         case Doubt.NOTHING:
             return "no logits were compared" if result.tally.n_ops else "no operation was checked"
     return ""
