@@ -22,7 +22,7 @@ def fused(function: Callable[..., Array]) -> Callable[..., Array]:
 
     @functools.wraps(function)
     def launch(xp: Any, *arguments: Any) -> Array:
-        if not can_fuse(xp):
+        if xp is np or not can_fuse(xp):
             return function(xp, *arguments)
         return _kernel(xp, function)(*[np.float32(x) if isinstance(x, int | float) else x for x in arguments])
 

@@ -17,7 +17,8 @@ from kvengine._spec.weights import Role, Transform
 
 @fused
 def _weighed(xp: Any, window: Array, taps: Array) -> Array:
-    return xp.sum(window * taps, axis=1)
+    total = np.add.reduce if xp is np else xp.sum  # NumPy's sum is a slow wrapper, but CuPy fuses no other
+    return total(window * taps, axis=1)
 
 
 @fused

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from kvengine._backends.base import Array
-from kvengine._graph import ops
 from kvengine._graph.node import Node
 from kvengine._graph.storage import Storage
 
@@ -29,12 +28,12 @@ class _Piece(NamedTuple):
     node: Node
 
 
-def joined_projections(nodes: Iterable[Node], weights: Sequence[Storage]) -> Iterator[Join]:
-    """Projections of one input, whose weights follow each other in memory. `weights` are in that order."""
-    offsets = dict(zip(weights, np.cumsum([0, *(weight.nbytes for weight in weights)]).tolist(), strict=False))
+def joined_projections(projections: Iterable[Node], weights: Sequence[Storage]) -> Iterator[Join]:
+    """Those of one input whose weights follow each other in memory. `weights` are in that order."""
+    offsets = dict(zip(weights, accumulate((weight.nbytes for weight in weights), initial=0), strict=False))
     pieces = []
-    for node in nodes:
-        if node.op is ops.LINEAR and len(node.shape) == 2:
+    for node in projections:
+        if len(node.shape) == 2:
             x, matrix = node.inputs
             weight = matrix.owner.storage
             if weight in offsets and matrix.contiguous and math.prod(matrix.shape) == math.prod(weight.shape):
@@ -47,14 +46,14 @@ def joined_projections(nodes: Iterable[Node], weights: Sequence[Storage]) -> Ite
         assert first is not None
         stack = Storage(first.name, (n_rows, x.shape[1]), first.dtype, first.backend, first.part)
         source = Node(stack.name, "weight", stack.shape, storage=stack)
-        yield Join(members, source, replace(members[0], shape=(x.shape[0], n_rows), inputs=(x, source)))
+        yield Join(members, source, members[0].reading(x, source, shape=(x.shape[0], n_rows)))
 
 
 def joined_heads(nodes: Iterable[Node]) -> Iterator[Join]:
-    """An op on each head alone, such as the rotation, of queries and keys that one projection made."""
+    """Nodes of one `Headwise` op on neighbouring heads, such as the queries and keys that one product made."""
     pieces = []
     for node in nodes:
-        if isinstance(node.op, ops.Headwise) and (columns := _columns(x := node.inputs[0])):
+        if columns := _columns(x := node.inputs[0]):
             pieces.append(_Piece((node.op, x.owner, x.shape[2], node.inputs[1:]), *columns, node))
     for run in _runs(pieces):
         members = [piece.node for piece in run]
@@ -65,7 +64,7 @@ def joined_heads(nodes: Iterable[Node]) -> Iterator[Join]:
             return rows.reshape(len(rows), -1)[:, run[0].start : run[-1].stop].reshape(len(rows), -1, width)
 
         source = Node(x.name, "view", shape, inputs=(x.owner,), view=heads)
-        yield Join(members, source, replace(members[0], shape=shape, inputs=(source, *others)))
+        yield Join(members, source, members[0].reading(source, *others, shape=shape))
 
 
 def become_views(join: Join) -> None:

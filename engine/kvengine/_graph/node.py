@@ -38,5 +38,10 @@ class Node:
         """The node whose memory this one uses."""
         return self.inputs[0].owner if self.kind in ("view", "in-place") else self
 
+    def reading(self, *inputs: "Node", shape: Shape | None = None) -> "Node":
+        """A copy with other inputs."""
+        rest = (self.op, self.params, self.view, self.storage, self.contiguous)
+        return Node(self.name, self.kind, shape or self.shape, self.dtype, inputs, *rest)
+
     def largest_shape(self, n_ubatch: int) -> Shape:
         return tuple(n_ubatch if extent < 0 else extent for extent in self.shape)

@@ -82,13 +82,16 @@ def _normalise(xp: Any, out: Array, x: Array, squares: Array, weight: Array | No
 
 
 def _rms_norm(xp: Any, out: Array, x: Array, weight: Array | None = None, *, eps: float) -> None:
-    if xp is np and x.size == x.shape[-1]:  # one row on the host, where scalars are much quicker than arrays
+    width = x.shape[-1]
+    if xp is not np:
+        _normalise(xp, out, x, _sum_of_squares(xp, x)[..., None], weight, width, eps)
+    elif x.size != width:  # on the host, a product squares and sums in one pass
+        _normalise(xp, out, x, xp.matmul(x[..., None, :], x[..., None])[..., 0], weight, width, eps)
+    else:  # one row, for which scalars are much quicker than arrays
         row = x.ravel()
-        xp.multiply(x, (float(row.dot(row)) / row.size + eps) ** -0.5, out=out)
+        xp.multiply(x, (float(row.dot(row)) / width + eps) ** -0.5, out=out)
         if weight is not None:
             out *= weight
-    else:
-        _normalise(xp, out, x, _sum_of_squares(xp, x)[..., None], weight, x.shape[-1], eps)
 
 
 @fused

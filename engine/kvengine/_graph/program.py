@@ -4,15 +4,14 @@ Fusing comes after scheduling, so every node keeps its name and its place, and o
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 
 from kvengine._backends.base import Backend
 from kvengine._backends.fused import can_fuse
 from kvengine._graph.chains import merge_chain
 from kvengine._graph.joins import Join, become_views, joined_heads, joined_projections
 from kvengine._graph.node import Node
-from kvengine._graph.ops import Pointwise
+from kvengine._graph.ops import LINEAR, Headwise, Pointwise
 from kvengine._graph.scheduler import Schedule
 from kvengine._graph.storage import Storage
 
@@ -24,7 +23,7 @@ class Program:
         self.twins = {node: node for node in schedule.backends if not node.inputs}
         """The copy of each scheduled node."""
         for node in schedule.order():
-            self.twins[node] = replace(node, inputs=tuple(self.twins[source] for source in node.inputs))
+            self.twins[node] = node.reading(*[self.twins[source] for source in node.inputs])
         self.result = self.twins[result]
         self.order = [self.twins[node] for node in schedule.order()]
         self.backends: dict[Node, Backend] = {twin: schedule.backends[node] for node, twin in self.twins.items()}
@@ -34,15 +33,16 @@ class Program:
             node.inputs[0].owner for node in self.order if node.kind == "in-place" or (node.op and node.op.writes)
         }
         if not keep_all:
-            self._join(joined_projections(self._movable(), weights))
-            self._join(joined_heads(self._movable()))
-        self._merge_chains(set() if keep_all else self._absorbable())
+            self._join(joined_projections(self._movable(lambda node: node.op is LINEAR), weights))
+            self._join(joined_heads(self._movable(lambda node: isinstance(node.op, Headwise))))
+        if any(can_fuse(split.backend.xp) for split in schedule.splits):
+            self._merge_chains(set() if keep_all else self._absorbable())
 
-    def _movable(self) -> list[Node]:
-        """The nodes that give the same result earlier or later, since nothing overwrites what they read or make."""
+    def _movable(self, wanted: Callable[[Node], bool]) -> list[Node]:
+        """The wanted nodes that can run earlier or later, since nothing overwrites what they read or make."""
         return [
             node
-            for node in self.order
+            for node in filter(wanted, self.order)
             if node.kind == "op"
             and node.shape[0] < 0
             and self._written.isdisjoint(x.owner for x in (node, *node.inputs))
@@ -63,7 +63,7 @@ class Program:
         """The nodes whose only reader can compute them on the way."""
         n_readers = Counter([self.result, *(source for node in self.order for source in node.inputs)])
         read = {source for node in self.order if self._is_link(node) for source in node.inputs}
-        return {node for node in self._movable() if node in read and n_readers[node] == 1 and self._is_link(node)}
+        return {node for node in self._movable(self._is_link) if node in read and n_readers[node] == 1}
 
     def _merge_chains(self, absorbed: set[Node]) -> None:
         self.order = [node for node in self.order if node not in absorbed]
