@@ -265,3 +265,14 @@ def test_the_fuzzer_finds_a_fault_of_mamba_unaided(name):
     (finding,) = kvcheck.find_faults(name, "mamba", examples=30, max_findings=1, n_ubatch=32, n_rollback=0).findings
     assert finding.failure.kind is Kind.WRONG_LOGITS
     assert len(finding.case.ops) <= 2
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="this system does not list a process's mappings")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.needs(name)) for name in ("transformers", "mlx-lm")]
+)
+def test_no_deleted_model_file_stays_mapped(name):
+    target = kvcheck.load_target(name)
+    session = target.open(kvcheck.tiny_model("llama", 5), kvcheck.ContextOptions(cache=target.caches[0]))
+    assert "model/model.safetensors (deleted)" not in Path("/proc/self/maps").read_text()
+    del session

@@ -85,8 +85,8 @@ class ScriptedTarget(abc.ABC):
 
 
 def load(dialect: Dialect, model: AnyModel) -> Any:
-    """The library's own model object."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+    """The library's own model object. The dialect must read the weights in, since their folder is deleted."""
+    with tempfile.TemporaryDirectory() as temporary:
         try:
             dialect.save(model, folder := Path(temporary, "model"))
         except ModelError as error:

@@ -38,7 +38,9 @@ def _dialect(fused: bool) -> Dialect:
             "torch": "import torch",
             **{name: f"from transformers import {name}" for name in names},
         },
-        load=f"model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32{attention})\n"
+        # Windows cannot delete the folder while its weights are mapped.
+        load="model = AutoModelForCausalLM.from_pretrained(folder, "
+        f"dtype=torch.float32, disable_mmap=True{attention})\n"
         "model.requires_grad_(False)",
         cacheless="model(torch.tensor([tokens]), use_cache=False).logits[0]",
         to_numpy="{}.numpy()",
