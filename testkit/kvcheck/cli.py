@@ -106,6 +106,7 @@ def make(
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter.")] = None,
     seed: Annotated[int, Option(metavar="N", help="The same seed gives the same bytes.")] = 0,
     dtype: Annotated[str, Option(metavar="TYPE", help="f32, f16, bf16 or q8_0.")] = "f32",
+    for_mlx_lm: Annotated[bool, Option("--for-mlx-lm", help="Lay the folder out as mlx-lm reads it.")] = False,
     lib: Lib = None,
 ) -> None:
     """Write a tiny model with random weights."""

@@ -158,6 +158,14 @@ def make(*arguments):
     )
 
 
+@pytest.mark.needs("mlx-lm")
+def test_make_writes_a_folder_for_mlx_lm(tmp_path):
+    import mlx_lm
+
+    assert make("gpt-oss", "-o", tmp_path, "--for-mlx-lm").returncode == 0
+    assert mlx_lm.generate(*mlx_lm.load(tmp_path), "Hi", max_tokens=4)
+
+
 def test_make_takes_either_spelling_hyperparameters_and_a_dtype(tmp_path):
     path = tmp_path / "x.gguf"
     assert make("GPT_OSS", "-o", path, "--set", "window=3", "--seed", "2", "--dtype", "f16").returncode == 0

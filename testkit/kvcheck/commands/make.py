@@ -8,6 +8,7 @@ from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import arch_like, build_model, settings_for
 from kvcheck.models.writing import format_of
 from kvcheck.native.build import find_build
+from kvcheck.targets.mlx_lm.folder import save_for_mlx_lm
 from kvengine import Model
 
 
@@ -20,6 +21,7 @@ def main(
     settings: list[str] | None,
     seed: int,
     dtype: str,
+    for_mlx_lm: bool,
 ) -> int:
     build = find_build(lib) if lib else None
     values = {"seed": seed, **parse_settings(settings), **({"like": str(like)} if like else {})}
@@ -30,7 +32,10 @@ def main(
         raise UsageError(f"writing to {output} would replace {source}; give another --output")
     values = settings_for(arch or "", values, format_of(output))
     model = build_model(arch or arch_like(source, build), values, build)
-    model.save(output, dtype=dtype.lower())
+    if for_mlx_lm:
+        save_for_mlx_lm(model, output, dtype.lower())
+    else:
+        model.save(output, dtype=dtype.lower())
     if isinstance(model, Model):
         size = f"{sum(array.size for array in model.weights.values()):,} weights"
     else:
