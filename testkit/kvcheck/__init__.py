@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kvcheck.api import run_case as run_case
     from kvcheck.cases.case import Case as Case
     from kvcheck.cases.case import ContextOptions as ContextOptions
+    from kvcheck.cases.case import ServerOptions as ServerOptions
     from kvcheck.cases.decode import Decode as Decode
     from kvcheck.cases.decode import Feed as Feed
     from kvcheck.cases.files import format_case as format_case
@@ -36,6 +37,13 @@ if TYPE_CHECKING:
     from kvcheck.cases.outcome import Outcome as Outcome
     from kvcheck.cases.outcome import Status as Status
     from kvcheck.cases.outcome import Step as Step
+    from kvcheck.cases.requests import Abort as Abort
+    from kvcheck.cases.requests import EraseSlot as EraseSlot
+    from kvcheck.cases.requests import Request as Request
+    from kvcheck.cases.requests import Reset as Reset
+    from kvcheck.cases.requests import RestoreSlot as RestoreSlot
+    from kvcheck.cases.requests import SaveSlot as SaveSlot
+    from kvcheck.cases.requests import Wait as Wait
     from kvcheck.checking.checker import Checker as Checker
     from kvcheck.checking.checker import StepFailed as StepFailed
     from kvcheck.errors import CaseError as CaseError
@@ -61,15 +69,25 @@ if TYPE_CHECKING:
     from kvcheck.targets.protocol import Rule as Rule
     from kvcheck.targets.protocol import Session as Session
     from kvcheck.targets.protocol import Target as Target
+    from kvcheck.targets.serving.client import Declined as Declined
+    from kvcheck.targets.serving.client import Died as Died
+    from kvcheck.targets.serving.client import Query as Query
+    from kvcheck.targets.serving.client import Server as Server
+    from kvcheck.targets.serving.client import Stuck as Stuck
+    from kvcheck.targets.serving.client import Token as Token
+    from kvcheck.targets.serving.client import Update as Update
+    from kvcheck.targets.serving.protocol import Features as Features
+    from kvcheck.targets.serving.protocol import ServingTarget as ServingTarget
     from kvengine import Refused as Refused
 
 _EXPORTS = {
     "kvcheck.api": "CheckFailed check find_faults load_target replay run_case",
-    "kvcheck.cases.case": "Case ContextOptions",
+    "kvcheck.cases.case": "Case ContextOptions ServerOptions",
     "kvcheck.cases.decode": "Decode Feed",
     "kvcheck.cases.files": "format_case load_case parse_case save_case",
     "kvcheck.cases.ops": "Clear Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
     "kvcheck.cases.outcome": "Failure Kind Outcome Status Step",
+    "kvcheck.cases.requests": "Abort EraseSlot Request Reset RestoreSlot SaveSlot Wait",
     "kvcheck.checking.checker": "Checker StepFailed",
     "kvcheck.errors": "CaseError Inconclusive Unsupported UsageError",
     "kvcheck.explain.sensitivity": "sensitivity",
@@ -85,6 +103,8 @@ _EXPORTS = {
     "kvcheck.targets.dense": "dense_capabilities",
     "kvcheck.targets.engine": "EngineTarget",
     "kvcheck.targets.protocol": "CannotShift Capabilities Rule Session Target",
+    "kvcheck.targets.serving.client": "Declined Died Query Server Stuck Token Update",
+    "kvcheck.targets.serving.protocol": "Features ServingTarget",
     "kvengine": "Refused",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

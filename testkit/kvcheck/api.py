@@ -18,6 +18,7 @@ from kvcheck.search.options import SearchOptions
 from kvcheck.search.results import Conclusion, Result
 from kvcheck.targets.choice import TargetChoice, as_target
 from kvcheck.targets.protocol import Target
+from kvcheck.targets.serving.protocol import ServingTarget
 from kvcheck.targets.setup import suited
 from kvcheck.workers.pool import TIMEOUT, Pool
 
@@ -37,7 +38,7 @@ class CheckFailed(AssertionError):
 
 
 def find_faults(
-    target: Target | str,
+    target: Target | ServingTarget | str,
     arch: str,
     *,
     seed: int = 0,
@@ -51,6 +52,7 @@ def find_faults(
     self_replay: bool = False,
     backend: str = "cpu",
     lib: PathLike | None = None,
+    url: str | None = None,
     jobs: int = 1,
     timeout: float = TIMEOUT,
     **fixed: Any,
@@ -58,13 +60,13 @@ def find_faults(
     """Fuzz one architecture. Further keywords fix hyperparameters and context options that would be drawn."""
     recipe = Recipe(arch, fixed, length, strict, self_replay)
     options = SearchOptions(seed=seed, examples=examples, seconds=time, max_findings=max_findings, shard=shard)
-    with as_usage_errors(), Pool(_chosen(target, backend, lib), jobs=jobs, timeout=timeout) as pool:
+    with as_usage_errors(), Pool(_chosen(target, backend, lib, url), jobs=jobs, timeout=timeout) as pool:
         entries = [] if known is None else load_known(known, pool.target)
         *_, result = take_turns([Search(pool, recipe, options, entries)], time)
     return result
 
 
-def check(target: Target | str, arch: str, **options: Any) -> Result:
+def check(target: Target | ServingTarget | str, arch: str, **options: Any) -> Result:
     """Fuzz until the first finding, and raise it as an `AssertionError`. The options are those of `find_faults`.
 
     Raises `Inconclusive` if too little was checked to say.
@@ -83,20 +85,25 @@ def check(target: Target | str, arch: str, **options: Any) -> Result:
 
 def replay(
     case: Case | PathLike,
-    target: Target | str = "engine",
+    target: Target | ServingTarget | str = "engine",
     *,
     backend: str = "cpu",
     lib: PathLike | None = None,
+    url: str | None = None,
     timeout: float = TIMEOUT,
 ) -> Outcome:
     """Run a case or a case file, then probe every live sequence."""
     loaded = case if isinstance(case, Case) else load_case(case, lib=lib)
-    with as_usage_errors(), Pool(_chosen(target, backend, lib), timeout=timeout) as pool:
+    with as_usage_errors(), Pool(_chosen(target, backend, lib, url), timeout=timeout) as pool:
         return pool.run(loaded, explain=True)
 
 
 def run_case(
-    target: Target | str, case: Case, *, explain: bool = False, watch: Callable[[Step], None] = lambda step: None
+    target: Target | ServingTarget | str,
+    case: Case,
+    *,
+    explain: bool = False,
+    watch: Callable[[Step], None] = lambda step: None,
 ) -> Outcome:
     """The same in this process. `watch` is told of each step before it is sent, as failed, and again once judged."""
     made = as_target(target)
@@ -105,14 +112,16 @@ def run_case(
     )
 
 
-def load_target(name: str, *, backend: str = "cpu", lib: PathLike | None = None) -> Target:
+def load_target(name: str, *, backend: str = "cpu", lib: PathLike | None = None, url: str | None = None) -> Target:
     """A target by name, in this process: if it is native code and aborts, so does the caller."""
-    return TargetChoice(name, backend, None if lib is None else os.fspath(lib)).make()
+    return TargetChoice(name, backend, None if lib is None else os.fspath(lib), url).make()
 
 
-def _chosen(target: Target | str, backend: str, lib: PathLike | None) -> Target | TargetChoice:
+def _chosen(
+    target: Target | ServingTarget | str, backend: str, lib: PathLike | None, url: str | None
+) -> Target | ServingTarget | TargetChoice:
     if isinstance(target, str):
-        return TargetChoice(target, backend, None if lib is None else os.fspath(lib))
-    if backend != "cpu" or lib is not None:
-        raise UsageError("backend and lib apply to a target that is given by name")
+        return TargetChoice(target, backend, None if lib is None else os.fspath(lib), url)
+    if backend != "cpu" or lib is not None or url is not None:
+        raise UsageError("backend, url and lib apply to a target that is given by name")
     return target

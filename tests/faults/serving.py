@@ -18,15 +18,14 @@ from tests.drawing import drawn_case
 from tests.faults.planting import ONE_OF_EACH_KIND, edited, read_faults
 
 FAULTS = read_faults("serving.toml")
+SOURCE = Path(server.__file__).parent
 
 
 def planted(fault):
     """The target of a copy of the server that has this fault."""
     package = "planted_" + fault.name.replace("-", "_")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = shutil.copytree(
-            Path(server.__file__).parent, Path(scratch, package), ignore=lambda *_: ["__pycache__"]
-        )
+        folder = shutil.copytree(SOURCE, Path(scratch, package), ignore=lambda *_: ["__pycache__"])
         (folder / fault.file).write_text(edited((folder / fault.file).read_text(encoding="utf-8"), fault), "utf-8")
         sys.modules[package] = importlib.util.module_from_spec(
             importlib.util.spec_from_file_location(package, folder / "__init__.py")

@@ -4,9 +4,11 @@ import itertools
 import string
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.operation import Operation
+from kvcheck.cases.outcome import Outcome
 from kvcheck.cases.requests import Abort, Request, RestoreSlot, Wait, in_turn
 
 
@@ -33,9 +35,18 @@ def fewer_requests(case: Case) -> Iterator[Case]:
             yield _without(case, places[max(stop - size, 0) : stop])
 
 
+def without_the_failing(case: Case, outcome: Outcome) -> Case:
+    """Less the request that got a wrong answer; or, if the server as a whole failed, less the last one sent."""
+    sent = [step.op.id for step in outcome.sent if isinstance(step.op, Request)]
+    id = (outcome.failure and outcome.failure.request) or (sent and sent[-1])
+    places = [i for i, op in enumerate(case.ops) if isinstance(op, Request) and op.id == id]
+    return _without(case, places) if places and len(_requests(case)) > 1 else case
+
+
 def plainer_requests(case: Case) -> Iterator[Case]:
     """Some fields matter only together, as when every request names one slot."""
-    for name, usual in {**Request.EXTRAS, "max_tokens": 1}.items():
+    plain: dict[str, Any] = {**Request.EXTRAS, "max_tokens": 1}
+    for name, usual in plain.items():
         yield replace(
             case, ops=tuple(replace(op, **{name: usual}) if isinstance(op, Request) else op for op in case.ops)
         )

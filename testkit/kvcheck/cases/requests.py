@@ -37,7 +37,7 @@ class ServingOp(Operation):
 @dataclass(frozen=True)
 class Request(ServingOp):
     name: ClassVar[str] = "request"
-    EXTRAS: ClassVar = {"n": 1, "seed": None, "salt": None, "slot": None, "cache": True}
+    EXTRAS: ClassVar[Mapping[str, Any]] = {"n": 1, "seed": None, "salt": None, "slot": None, "cache": True}
     """The fields that not every server takes, with their defaults."""
 
     id: Text

@@ -154,15 +154,20 @@ class _Check:
                     raise self._wrong(answer, index, mark)
 
     def _wrong(self, answer: Answer, index: int, mark: Mark) -> Failed:
-        query, explanation = answer.query, ""
+        query, cause, explanation = answer.query, None, ""
         if self._explain and self._exact:
             within = min(mark.tolerance, mark.error / 4)
-            explanation = explain_token(self._exact, self._answers.values(), answer, index, mark.i, within)
+            with aside(self._watch):
+                cause, explanation = explain_token(self._exact, self._answers.values(), answer, index, mark.i, within)
         which = f"token {mark.i + 1} of " + f"completion {index + 1} of " * (query.n > 1) + f"request {query.id}"
         reuse = "" if answer.reused is None else f", which reused {answer.reused} of {len(query.prompt)} tokens,"
         message = f"the logprobs of {which}{reuse} are off by {mark.error:.2g} (tolerance {mark.tolerance:.2g})"
-        pos, allowed = len(query.prompt) + mark.i, mark.tolerance * mark.scale
-        return Failed(Kind.WRONG_LOGITS, message, explanation=explanation, request=query.id, pos=pos, allowed=allowed)
+        place: dict[str, Any] = {
+            "request": query.id,
+            "pos": len(query.prompt) + mark.i,
+            "allowed": mark.tolerance * mark.scale,
+        }
+        return Failed(Kind.WRONG_LOGITS, message, explanation=explanation, cause=cause, **place)
 
 
 def _summary(answer: Answer, ended_at: int | None) -> Served:

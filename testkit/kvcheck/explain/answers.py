@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from kvcheck.cases.outcome import Cause
 from kvcheck.oracle.history import Entry
 from kvcheck.oracle.reference import Reference, attention
 from kvcheck.oracle.texts import entries, logprob_error, texts_of
@@ -31,7 +32,9 @@ class _Misled(Reference):
         return attention(spec, q, [*(self._memory.window if spec.window else self._memory.full), *self.new], sinks)
 
 
-def explain_token(model: Model, answers: Iterable[Answer], answer: Answer, index: int, i: int, within: float) -> str:
+def explain_token(
+    model: Model, answers: Iterable[Answer], answer: Answer, index: int, i: int, within: float
+) -> tuple[Cause, str]:
     """Token `i` of completion `index` is the first wrong one. An explanation gives its logprobs `within` this error."""
     id, n_prompt = answer.query.id, len(answer.query.prompt)
     text = answer.text(index)[: n_prompt + i]
@@ -41,18 +44,18 @@ def explain_token(model: Model, answers: Iterable[Answer], answer: Answer, index
     likely = dict.fromkeys(n for n in (len(text) - 1 if i else None, answer.reused, len(text) - 1) if n is not None)
     deadline = time.monotonic() + _MOST_SECONDS
     for n in (n for n in (*likely, *(n for n in reversed(range(len(text))) if n not in likely)) if n < len(text)):
-        for words, memory in _guesses(model, id, own[:n], pasts, widely=n in likely):
+        for cause, words, memory in _guesses(model, id, own[:n], pasts, widely=n in likely):
             logits = _Misled(model, memory, text[n:]).logits()[-1]
             if logprob_error(logits, *answer.completions[index][i]) <= within:
-                return f"Request {id} was answered {words}."
+                return cause, f"Request {id} was answered {words}."
             if time.monotonic() > deadline:
-                return f"No mix of the requests' tokens that was tried in {_MOST_SECONDS:g} s gives these logprobs."
-    return "No mix of the requests' tokens gives these logprobs."
+                return Cause.UNEXPLAINED, f"No mix of tokens tried in {_MOST_SECONDS:g} s gives these logprobs."
+    return Cause.UNEXPLAINED, "No mix of the requests' tokens gives these logprobs."
 
 
 def _guesses(
     model: Model, id: str, own: list[Entry], pasts: dict[tuple[Entry, ...], str], *, widely: bool
-) -> Iterator[tuple[str, _Memory]]:
+) -> Iterator[tuple[Cause, str, _Memory]]:
     """What may stand in for `own`. Other lengths than its own are tried only `widely`."""
     spec, n = model.memory_spec, len(own)
     seen = {tuple(entry.record.token for entry in own)}
@@ -64,16 +67,17 @@ def _guesses(
             other, whose = past[:k], "its own" if name == id else f"request {name}'s"
             source = f"{whose} first {k} token{'s' * (k != 1)}" if k else "no tokens"
             source += f", in place of its first {n}" * (k != n > 0)
-            yield f"from {source}", _Memory(other, other, other)
+            yield Cause.WRONG_CONTENTS, f"from {source}", _Memory(other, other, other)
             if spec.states and spec.attention:
-                yield f"with the recurrent state of {source}", _Memory(own, own, other)
+                yield Cause.WRONG_STATE, f"with the recurrent state of {source}", _Memory(own, own, other)
             if spec.windows and k == n:
-                yield f"with window layers that held {source}", _Memory(own, other, own)
+                yield Cause.WRONG_WINDOW, f"with window layers that held {source}", _Memory(own, other, own)
     if widely and own:
         text = [entry.record.token for entry in own]
         for token in texts_of(model).path(text)[-1].logits.argsort()[::-1][:8].tolist():
             longer = [node.entry for node in texts_of(model).path([*text, token])]
             words = f"with token {token} left after its first {n}, as a rejected draft would be"
-            yield words, _Memory(longer, longer, longer)
-    for k in range(max(n - max(window.size for window in spec.windows), 0) + 1, n + 1) if spec.windows else ():
-        yield f"with window layers that had lost its first {k} tokens", _Memory(own, own[k:], own)
+            yield Cause.EXTRA_TOKEN, words, _Memory(longer, longer, longer)
+    width = max((window.size for window in spec.windows), default=0)
+    for k in range(max(n - width, 0) + 1, n + 1):
+        yield Cause.MISSING_TOKEN, f"with window layers that had lost its first {k} tokens", _Memory(own, own[k:], own)

@@ -15,6 +15,7 @@ from kvcheck.search.shrinking import shrink
 from kvcheck.workers.pool import Pool
 
 N_REPLAYS = 5
+_MOST_DETOURS = 3
 _AUDITED = {3**n for n in range(20)}
 """The first, third, ninth... case that meets a pattern is shrunk and explained, to see that it has the same cause."""
 
@@ -30,14 +31,20 @@ class Triage:
 
     def follow_up(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> Outcome:
         """Steer a failing case round what is known and found so far, and return the outcome of what is left of it."""
+        met: set[int] = set()
+        n_detours = 0
         while outcome.failure:
             n_ops = self._result.tally.n_ops + outcome.tally.n_ops
             if (match := self._match(case, outcome)) is None:
                 self._add(case, outcome, n_ops, shrink=not as_it_is)
                 break
-            if self._count(match) in _AUDITED and match.pattern.causes and outcome.failure.kind is Kind.WRONG_LOGITS:
+            audited = id(match.pattern) not in met and self._count(match) in _AUDITED
+            met.add(id(match.pattern))
+            if audited and match.pattern.causes and outcome.failure.kind is Kind.WRONG_LOGITS:
                 self._audit(match.pattern, case, outcome, n_ops)
-            if (avoided := match.pattern.avoided(case)).ops == case.ops:
+            if (avoided := match.pattern.avoided(case)).ops == case.ops and n_detours < _MOST_DETOURS:
+                avoided, n_detours = self._level.detour(case, outcome), n_detours + 1
+            if avoided.ops == case.ops:
                 self._result.n_excused += isinstance(match, Known)
                 break
             case, outcome, as_it_is = avoided, self._pool.run(avoided), False

@@ -15,6 +15,7 @@ from kvcheck.cases.outcome import Kind, Outcome
 from kvcheck.errors import UsageError
 from kvcheck.targets.choice import TargetChoice, as_target
 from kvcheck.targets.protocol import Target
+from kvcheck.targets.serving.protocol import ServingTarget
 from kvcheck.targets.setup import suited
 from kvcheck.workers.messages import Job, Run, WriteReproducer
 from kvcheck.workers.process import Worker
@@ -29,7 +30,12 @@ class Pool:
     """Use it in a `with` block, which ends its workers. A target that says `isolated = True` always gets one."""
 
     def __init__(
-        self, target: Target | TargetChoice, *, jobs: int = 1, timeout: float = TIMEOUT, isolate: bool = False
+        self,
+        target: Target | ServingTarget | TargetChoice,
+        *,
+        jobs: int = 1,
+        timeout: float = TIMEOUT,
+        isolate: bool = False,
     ) -> None:
         if not 0 < timeout <= _LONGEST:
             raise UsageError(f"the time-out must be more than 0 and at most {_LONGEST:,} seconds, not {timeout}")

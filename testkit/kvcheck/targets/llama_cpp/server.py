@@ -38,10 +38,11 @@ class LlamaServer:
         # However this process ends, its pipes close, and then the shell ends the server.
         self._guard = subprocess.Popen(["sh", "-c", f"read _; kill -9 {self._process.pid}"], stdin=subprocess.PIPE)
         try:
-            self._streams = Streams(self._await_url(patience), self._parse, patience)
+            self.url = self._await_url(patience)
         except BaseException:
             self.close()
             raise
+        self._streams = Streams(self.url, self._parse, patience)
 
     def send(self, query: Query) -> None:
         body = {

@@ -9,9 +9,10 @@ from pathlib import Path
 from types import ModuleType
 
 from kvcheck.cases.outcome import Kind, Outcome, Status
-from kvcheck.cases.requests import ServingOp
-from kvcheck.targets.serving import client
+from kvcheck.cases.requests import Abort, ServingOp, in_turn
+from kvcheck.targets.serving import client, streams
 
+_ATTEMPTS = 30
 _LOGPROBS = """\
 answer = client.answers[{id!r}]
 for index, tokens in enumerate(answer.completions):
@@ -51,13 +52,16 @@ class Script:
     def write(self, outcome: Outcome, folder: Path) -> str:
         failure = outcome.failure
         assert failure is not None
-        sent = [step.op for step in outcome.sent if step.status is not Status.REFUSED]
+        sent = tuple(step.op for step in outcome.sent if step.status is not Status.REFUSED)
         calls = [op.call() for op in sent if isinstance(op, ServingOp)]
         check = _CHECKS.get(failure.kind, "").format(id=failure.request, allowed=failure.allowed)
         body = textwrap.indent("\n".join(("client = Client(server)", *calls)), "    ")
+        attempt = f"with contextlib.closing({self.start}) as server:\n{body}\n{check}"
+        if streams in self.modules and (in_turn(sent) != sent or any(isinstance(op, Abort) for op in sent)):
+            attempt = f"for _ in range({_ATTEMPTS}):  # the requests race\n{textwrap.indent(attempt, '    ')}"
         head = f'"""{self.title} It ends in an error if the fault shows. The requests are at the end."""'
         parts = (head, "import contextlib", *map(_quoted, (client, *self.modules)), self.setup.strip())
-        program = "\n\n\n".join((*parts, f"with contextlib.closing({self.start}) as server:\n{body}\n{check}\n"))
+        program = "\n\n\n".join((*parts, attempt.rstrip() + "\n"))
         (folder / "reproduce.py").write_text(program, encoding="utf-8")
         return "python reproduce.py"
 
