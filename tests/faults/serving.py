@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import itertools
 import shutil
-import statistics
 import sys
 import tempfile
 from collections import Counter
@@ -33,14 +32,11 @@ def planted(fault):
         return importlib.import_module(f"{package}.target").ServerTarget()
 
 
-def first_failure(target, seed):
-    """Among the cases of a default run: the architecture of the first that fails, and the requests sent until then."""
-    n_requests = 0
-    for index, arch in itertools.product(range(target.examples), ONE_OF_EACH_KIND):
-        outcome = kvcheck.run_case(target, drawn_case(target, arch, seed, index))
-        n_requests += len(outcome.served)
-        if outcome.failure:
-            return arch, n_requests
+def failing_arch(target, archs, seed):
+    """An architecture on which one of a default run's cases fails."""
+    for arch, index in itertools.product(archs, range(target.examples)):
+        if kvcheck.run_case(target, drawn_case(target, arch, seed, index)).failure:
+            return arch
     return None
 
 
@@ -53,18 +49,18 @@ def count_requests(case):
 
 
 def score(names, seeds):
-    line, n_weak = "{:<50}{:>7}{:>10}{:>8}  {}".format, 0
-    print(line("fault", "caught", "requests", "shrunk", "on the first seed"))
+    line, n_weak = "{:<50}{:>7}{:>8}  {}".format, 0
+    print(line("fault", "caught", "shrunk", "on the first seed"))
     for name in names or FAULTS:
-        target = planted(FAULTS[name])
-        caught = {seed: found for seed in range(seeds) if (found := first_failure(target, seed))}
-        n_weak += len(caught) < 0.95 * seeds
-        cells = "-", "-", ""
-        for seed, (arch, _) in list(caught.items())[:1]:
-            finding = shrunk(target, arch, seed)
-            words = finding.failure.explanation or finding.failure.kind
-            cells = round(statistics.median(n for _, n in caught.values())), count_requests(finding.case), words
-        print(line(f"{FAULTS[name].kind.partition(':')[0]} {name}", f"{len(caught)}/{seeds}", *cells), flush=True)
+        target, archs, caught, cells = planted(FAULTS[name]), ONE_OF_EACH_KIND, 0, ("-", "")
+        for seed in range(seeds):
+            if arch := failing_arch(target, archs, seed):
+                archs = dict.fromkeys((arch, *archs))  # trying it first saves time, and changes no result
+                if (caught := caught + 1) == 1:
+                    finding = shrunk(target, arch, seed)
+                    cells = count_requests(finding.case), finding.failure.explanation or finding.failure.kind
+        n_weak += caught < 0.95 * seeds
+        print(line(f"{FAULTS[name].kind.partition(':')[0]} {name}", f"{caught}/{seeds}", *cells), flush=True)
     return bool(n_weak)
 
 

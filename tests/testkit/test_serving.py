@@ -90,13 +90,9 @@ def test_what_a_server_lacks_is_not_sent():
 
 
 def test_a_server_can_be_judged_by_its_own_uncached_answers():
-    ops = Request("a", (1, 2, 3, 4), 2), Wait(), Request("b", (1, 2, 3, 9, 9), 2)
-    case = dataclasses.replace(case_of(*ops), self_replay=True)
+    case = dataclasses.replace(case_of(*CHAT), self_replay=True)
     assert kvcheck.run_case("server", case).failure is None
-    faulty = planted(FAULTS["hit-trims-the-entry-itself"])
-    text = tuple(range(9))
-    ops = Request("a", text[:8]), Wait(), Request("b", text[:5]), Wait(), Request("c", text)
-    assert kvcheck.run_case(faulty, dataclasses.replace(case, ops=ops)).failure.kind is Kind.WRONG_LOGITS
+    assert kvcheck.run_case(planted(FAULTS["filed-with-the-last-token"]), case).failure.kind is Kind.WRONG_LOGITS
 
 
 @pytest.mark.parametrize(

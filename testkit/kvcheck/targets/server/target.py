@@ -23,7 +23,7 @@ class ServerTarget:
         self.version = importlib.metadata.version("kvcheck")
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
-        return {
+        menu = {
             "n_ctx": (64, 24, 32, 48),
             "n_seq_max": (4, 1, 2, 3),
             "n_ubatch": (32, 32, 32, 8),
@@ -34,6 +34,9 @@ class ServerTarget:
             "n_offloaded": (0, 4, 32),
             "n_draft": (0, 0, 0, 1, 3),
         }
+        # A window's cache has room for a window a sequence and a micro-batch, and loses keys only if that is little.
+        tight = {"n_ctx": (64, 64, 32, 96), "n_seq_max": (2, 1, 3), "n_ubatch": (8,), "n_resident": (2, 1, 2, 4)}
+        return menu | tight if model.memory_spec.windows else menu
 
     def features(self, model: AnyModel, options: Options) -> Features:
         return Features(
