@@ -8,7 +8,7 @@ from typing import Any
 
 from kvcheck.cases.case import Case, ServerOptions
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.outcome import Kind, Outcome, Served, Status, Step, Tally
+from kvcheck.cases.outcome import Cause, Kind, Outcome, Served, Status, Step, Tally
 from kvcheck.cases.requests import Action, Request, ServingOp, Wait
 from kvcheck.checking.answers import breach
 from kvcheck.checking.calibration import once
@@ -155,7 +155,10 @@ class _Check:
 
     def _wrong(self, answer: Answer, index: int, mark: Mark) -> Failed:
         query, cause, explanation = answer.query, None, ""
-        if self._explain and self._exact:
+        text = answer.text(index)[: len(query.prompt) + mark.i]
+        if self._explain and self._features.visible(text) != text:
+            cause, explanation = Cause.UNEXPLAINED, f"The context of request {query.id} had been shifted."
+        elif self._explain and self._exact:
             within = min(mark.tolerance, mark.error / 4)
             with aside(self._watch):
                 cause, explanation = explain_token(self._exact, self._answers.values(), answer, index, mark.i, within)
@@ -181,4 +184,4 @@ def _guarded(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     except Stuck as error:
         raise Failed(Kind.HANG, str(error)) from None
     except Died as error:
-        raise Failed(Kind.CRASH, error.args[0], error.args[1][-4000:]) from None
+        raise Failed(Kind.CRASH, error.args[0], "\n".join(error.args[1].splitlines()[-12:])) from None

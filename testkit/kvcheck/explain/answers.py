@@ -70,6 +70,7 @@ def _guesses(
             yield Cause.WRONG_CONTENTS, f"from {source}", _Memory(other, other, other)
             if spec.states and spec.attention:
                 yield Cause.WRONG_STATE, f"with the recurrent state of {source}", _Memory(own, own, other)
+                yield Cause.WRONG_CONTENTS, f"with attention layers that held {source}", _Memory(other, other, own)
             if spec.windows and k == n:
                 yield Cause.WRONG_WINDOW, f"with window layers that held {source}", _Memory(own, other, own)
     if widely and own:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Kind, Outcome
+from kvcheck.cases.outcome import Cause, Kind, Outcome
 from kvcheck.findings.finding import Finding
 from kvcheck.findings.known import Known
 from kvcheck.findings.patterns import SILENT, Pattern, labels
@@ -72,6 +72,10 @@ class Triage:
         return result.known[match]
 
     def _audit(self, pattern: Pattern, case: Case, outcome: Outcome, n_ops: int) -> None:
+        if self._level.is_slow:
+            failure = self._pool.explained(case, outcome).failure
+            if failure and failure.cause in pattern.causes - {Cause.UNEXPLAINED}:
+                return
         case, outcome = self._shrink(case, outcome, wanted=pattern.fits)
         if self._match(case, outcome := self._pool.explained(case, outcome)) is None:
             self._add(case, outcome, n_ops, shrink=False)

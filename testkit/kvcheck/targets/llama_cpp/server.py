@@ -58,10 +58,7 @@ class LlamaServer:
 
     def step(self) -> list[Update]:
         with self._watched():
-            updates = self._streams.step()
-            if any(update.ended for update in updates) and self._process.poll() is not None:
-                raise ConnectionError
-            return updates
+            return self._streams.step()
 
     def abort(self, id: str) -> None:
         self._streams.abort(id)

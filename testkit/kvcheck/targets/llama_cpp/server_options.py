@@ -39,7 +39,7 @@ def option_menu(program: Path, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         "n_seq_max": (None, 1, 1, 2, 2, 3),
         "kv_unified": (None, None, True, False),
         "n_ctx": (256, 256, 256, 512),
-        "n_batch": (None, None, 32, 64),
+        "n_batch": (None, None, None, 16, 64),
         "n_ubatch": (None, None, 4, 8, 32),
         "cache_ram": (None, None, 0, 1),
         "cache_idle_slots": (None, None, False),

@@ -7,7 +7,7 @@ import queue
 import socket
 import threading
 import urllib.parse
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from kvcheck.targets.serving.client import Stuck, Token, Update
@@ -84,7 +84,7 @@ class Streams:
         """Returns the server's refusal, if it gives one."""
         if response.status != 200:
             return f"{response.status} {response.read(300).decode(errors='replace')}"
-        while line := response.readline():
+        for line in _lines(response):
             if line.startswith(b"data: {"):
                 event = json.loads(line[6:].decode(errors="replace"))
                 if "error" in event:
@@ -92,6 +92,14 @@ class Streams:
                 for update in self._parse(id, event):
                     self._updates.put((id, update))
         return None
+
+
+def _lines(response: http.client.HTTPResponse) -> Iterator[bytes]:
+    """Unlike the response's own, these end in an error if the stream breaks off."""
+    rest = b""
+    while piece := response.read1():
+        *lines, rest = (rest + piece).split(b"\n")
+        yield from lines
 
 
 def listed_token(entry: Mapping[str, Any]) -> Token:
