@@ -1,8 +1,10 @@
 """Looks for a fault in whichever engine is importable, by each of several methods, and prints JSON."""
 
+import dataclasses
 import json
 import sys
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -51,6 +53,15 @@ def glance(target, archs, seed):
 
 def self_replay(target, archs, seed):
     return first_failure(target, archs, seed, self_replay=True)
+
+
+def opaque(target, archs, seed):
+    """Through an adapter with no `forward`, whose arithmetic kvcheck cannot take on trust."""
+
+    def capabilities(model, options):
+        return dataclasses.replace(target.capabilities(model, options), shares_arithmetic=False)
+
+    return first_failure(SimpleNamespace(name=target.name, capabilities=capabilities, open=target.open), archs, seed)
 
 
 def faint_weights(target, archs, seed):

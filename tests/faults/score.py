@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.faults.planting import hunt, read_faults
 
-BASELINES = ("self_replay", "prefill_then_decode", "faint_weights")
+BASELINES = ("opaque", "self_replay", "prefill_then_decode", "faint_weights")
 
 
 def median(values):
@@ -33,8 +33,9 @@ def main():
     jobs = [("shrink" if seed < arguments.shrink else "detect", seed) for seed in range(n)]
     jobs += [(method, seed) for method in BASELINES for seed in range(arguments.baselines)]
 
-    line = "{:<44}{:>7}{:>12}{:>8}{:>11}{:>13}{:>9}{:>15}".format
-    print(line("fault", "caught", "operations", "shrunk", "explained", "self-replay", "prefill", "faint weights"))
+    line = "{:<44}{:>7}{:>12}{:>8}{:>11}{:>8}{:>13}{:>9}{:>15}".format
+    titles = ("caught", "operations", "shrunk", "explained", "opaque", "self-replay", "prefill", "faint weights")
+    print(line("fault", *titles))
     n_ops, lengths, explained, others, seeds_with_escapes = [], [], [], dict.fromkeys(BASELINES, 0), set()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         for fault, results in zip(faults, pool.map(lambda fault: hunt(fault, jobs), faults), strict=True):
@@ -61,7 +62,7 @@ def main():
     totals = (median(n_ops), median(lengths), f"{sum(explained)}/{len(explained)}")
     print(line("all (medians)", f" {len(n_ops)}/{len(faults) * n}", *totals, *baselines))
     print(f"every fault was caught on {n - len(seeds_with_escapes)} of {n} seeds")
-    return bool(seeds_with_escapes)
+    return bool(seeds_with_escapes) or others["opaque"] < len(faults) * arguments.baselines
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import functools
 import os
 import pickle
 import sys
+import threading
+import time
 from typing import IO
 
 from kvcheck.checking.guard import Aside
@@ -38,33 +40,48 @@ def main() -> None:
 
 
 def _serve(setup: Setup, replies: IO[bytes]) -> None:
+    watchdog = _Watchdog(setup.timeout)
     import_plugins()
     make_target = functools.cache(setup.choice.make)
     for job in received(sys.stdin.buffer):
-        with setup.log.open("wb", buffering=0) as file:
+        with setup.log.open("wb", buffering=0) as journal:
+
+            def log(event: Event, journal: IO[bytes] = journal) -> None:
+                send(journal, event)
+                watchdog.note(event)
+
             try:
                 with as_usage_errors():
-                    reply = job(make_target(), _Journal(file, setup.timeout))
+                    reply = job(make_target(), log)
             except (UsageError, EngineError, OSError) as error:
                 reply = UsageError(str(error))
-            faulthandler.cancel_dump_traceback_later()
+        watchdog.in_job = False
         send(replies, reply)
 
 
-class _Journal:
-    """Writes each event down, and gives the target the time-out anew."""
+class _Watchdog:
+    """Ends the process once the target has had a whole time-out since the last event.
 
-    def __init__(self, file: IO[bytes], timeout: float) -> None:
-        self._file, self._timeout = file, timeout
+    The timer is faulthandler's, a C thread, so it ends a call that never returns to Python even if the harness is
+    gone. Setting it is too slow for every event, so a thread does that now and then.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self.in_job = False
+        self._timeout, self._stirred = timeout, False
         self._asides: list[Aside] = []
+        threading.Thread(target=self._keep_back, daemon=True).start()
 
-    def __call__(self, event: Event) -> None:
-        send(self._file, event)
+    def note(self, event: Event) -> None:
+        self.in_job = self._stirred = True
         track(self._asides, event)
-        if self._asides[-1:] == [Aside(None)]:
-            faulthandler.cancel_dump_traceback_later()
-        else:  # the watchdog is a C thread: it ends a call that never returns to Python, even if the harness is gone
-            faulthandler.dump_traceback_later(self._timeout, exit=True)
+
+    def _keep_back(self) -> None:
+        while True:
+            if self._stirred or not self.in_job or self._asides[-1:] == [Aside(None)]:
+                self._stirred = False
+                faulthandler.dump_traceback_later(self._timeout * 1.1, exit=True)
+            time.sleep(self._timeout / 10)
 
 
 if __name__ == "__main__":
