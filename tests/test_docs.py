@@ -54,3 +54,14 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
     links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_example_engine_fails_without_its_copy(tmp_path, monkeypatch):
+    code = blocks(ROOT / "docs/targets.md", "python")[0]
+    adapter = code.partition("# The adapter starts here.")[2].partition("def test_")[0]
+    assert len([line for line in adapter.splitlines() if line]) <= 20
+    (tmp_path / "my_engine.py").write_text(code.replace("past.copy()", "past"), encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(kvcheck.CheckFailed) as raised:
+        kvcheck.check("my_engine:MyTarget", "llama")
+    assert [op.name for op in raised.value.case.ops] == ["decode", "seq_cp"]

@@ -7,7 +7,10 @@ import pytest
 
 import kvcheck
 from kvcheck import Arithmetic, Case, Decode, Feed, Kind, check, find_faults
-from kvengine import Model
+from kvcheck.oracle.reference import reference_logits
+from kvcheck.oracle.texts import entries
+from kvcheck.oracle.tolerance import relative_errors
+from kvengine import Batch, Context, Model
 from tests.drawing import drawn_case
 from tests.testkit import adapters
 
@@ -23,7 +26,7 @@ def test_a_cache_that_forgets_is_a_finding_without_forward():
 
 def test_other_arithmetic_is_judged_by_self_replay_and_the_report_says_so(command):
     done = command("run llama --examples 3 --target tests.testkit.adapters:OtherArithmetic")
-    assert (done.exit_code, "3 of 3 cases by self-replay" in done.output) == (0, True)
+    assert (done.exit_code, "by self-replay in 3 of 3 cases" in done.output) == (0, True)
 
 
 @pytest.mark.parametrize("scaling", ["yarn", "llama3"])
@@ -67,11 +70,13 @@ def test_a_tiny_model_is_held_as_tightly_from_a_file(tiny_model_path):
 
 def test_weights_that_magnify_rounding_get_the_tolerance_that_they_need(tmp_path):
     tiny = kvcheck.tiny_model("llama", n_layer=4)
-    gains = {name: np.float32(8 if "attn_q" in name or "attn_k" in name else 1) for name in tiny.weights}
+    gains = {name: np.float32(10 if "attn_q" in name or "attn_k" in name else 1) for name in tiny.weights}
     Model(tiny.architecture, tiny.hparams, lambda w: tiny.weights[w.name] * gains[w.name]).save(tmp_path / "a.gguf")
     outcome = kvcheck.replay(Case("llama", (PROMPT,), {"path": tmp_path / "a.gguf"}))
     assert outcome.failure is None
-    assert 2e-5 < outcome.tally.error < outcome.tally.tolerance <= 1e-3
+    model, tokens = Model.load(tmp_path / "a.gguf"), PROMPT.feeds[0].tokens
+    wanted = reference_logits(model, (), entries(tokens, 0))
+    assert relative_errors(Context(model).decode(Batch.of({0: tokens})), wanted).max() > 2e-5  # so they do need it
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Telling a model that the target computes differently from a cache that is wrong.
 
-A target that agrees with the oracle on a short prefix, by any route, has the oracle's arithmetic. If it departs later,
-that is the cache, unless the departure shows without any cache, or goes away with a setting of the rotation.
+The same tokens go in by each route that the target has. If none agrees with the oracle, the arithmetic differs where
+`forward` departs too, where a setting of the rotation is the cause, or where the first few rows are wrong in a way that
+no edit of the history explains. Any other target that agrees at first and then departs has a fault in its cache.
 """
 
 import functools
@@ -54,16 +55,14 @@ def _calibrate(target: Target, plain: Case, run: Run) -> tuple[str, ...] | None:
     if not departures:
         return None
     latest = max((failure for _, failure in departures), key=lambda failure: failure.pos or 0)
-    before_any_cache = (latest.pos or 0) < _SHORT or any(c and f.pos == latest.pos for c, f in departures)
-    causes = {
-        name: other
-        for name, other in _without_each_setting(plain)
-        if any(_agrees(o) for _, o in _routes(target, other, run))
-    }
-    unexplained = latest.cause is Cause.UNEXPLAINED
-    if any(_rotations(other) != _rotations(plain) for other in causes.values()) or (before_any_cache and unexplained):
-        return tuple(causes)
-    return None
+    others = _without_each_setting(plain)
+    causes = {name: other for name, other in others if any(_agrees(each) for _, each in _routes(target, other, run))}
+    differs = (
+        any(cacheless and failure.pos == latest.pos for cacheless, failure in departures)
+        or any(_rotations(other) != _rotations(plain) for other in causes.values())
+        or ((latest.pos or 0) < _SHORT and latest.cause is Cause.UNEXPLAINED)
+    )
+    return tuple(causes) if differs else None
 
 
 def _routes(target: Target, plain: Case, run: Run) -> Iterator[tuple[bool, Outcome]]:

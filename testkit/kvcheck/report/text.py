@@ -124,10 +124,9 @@ def describe_oracle(result: Result) -> str:
     if not result.other_arithmetic:
         return "the exact oracle" if result.oracle is OracleKind.EXACT else "self-replay, which is weaker"
     settings = " or ".join(dict.fromkeys(name for names in result.other_arithmetic for name in names))
-    return (
-        f"the exact oracle, and {result.other_arithmetic.total()} of {result.n_cases} cases by self-replay, which is "
-        f"weaker, as the target's arithmetic differs{f' with {settings}' * bool(settings)}"
-    )
+    n = result.other_arithmetic.total()
+    why = "as the target's arithmetic differs" + f" with {settings}" * bool(settings)
+    return f"self-replay in {n} of {result.n_cases} cases, {why}" + "; else by the exact oracle" * (n < result.n_cases)
 
 
 def describe_scope(report: Report) -> list[str]:
