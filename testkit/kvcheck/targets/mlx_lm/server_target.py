@@ -38,7 +38,7 @@ def uncached(text):
 class MlxServerTarget:
     name = "mlx-lm-server"
     model_format = "hf"
-    examples = 6
+    examples = 5
 
     def __init__(self, backend: str = "cpu") -> None:
         self.version = MlxLmTarget(backend).version

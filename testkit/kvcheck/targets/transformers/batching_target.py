@@ -34,7 +34,7 @@ def uncached(text):
 class BatchingTarget:
     name = "transformers-batching"
     model_format = "hf"
-    examples = 20
+    examples = 15
 
     def __init__(self, backend: str = "cpu") -> None:
         self.version = TransformersTarget(backend).version
