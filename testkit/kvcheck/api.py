@@ -98,15 +98,20 @@ def replay(
         return pool.run(loaded, explain=True)
 
 
+def _unwatched(step: Step) -> None:
+    pass
+
+
 def run_case(
     target: Target | ServingTarget | str,
     case: Case,
     *,
     explain: bool = False,
-    watch: Callable[[Step], None] = lambda step: None,
+    watch: Callable[[Step], None] = _unwatched,
 ) -> Outcome:
     """The same in this process. `watch` is told of each step before it is sent, as failed, and again once judged."""
     made = as_target(target)
+    explain = explain or watch is not _unwatched  # so that each step is judged before the next is sent
     return level_of(made).run(
         made, suited(case, made), explain, lambda event: watch(event) if isinstance(event, Step) else None
     )

@@ -16,8 +16,9 @@ from kvcheck.checking.calibration import once
 from kvcheck.checking.guard import Failed, Watcher, aside, guarded
 from kvcheck.errors import Unsupported
 from kvcheck.oracle import history
-from kvcheck.oracle.history import Entry, History, Record
+from kvcheck.oracle.history import History, Record
 from kvcheck.oracle.jitter import Jitter
+from kvcheck.oracle.onepass import Piece, suits
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.tolerance import ROUNDING, relative_errors, tolerance
 from kvcheck.targets.driver import Driver
@@ -37,17 +38,17 @@ class Allowance:
         self._target, self._case, self._capabilities, self._watch = target, case, capabilities, watch
         model = case.build_model()
         self._model = model if isinstance(model, Model) else None
-        self._jitter = Jitter(self._model, case.context.cache_type) if self._model else None
+        self._jitter = Jitter(self._model, case.context.cache_type) if self._model and suits(self._model) else None
 
-    def decoded(self, past: Sequence[Entry], new: Sequence[Entry]) -> None:
+    def decoded(self, pieces: Sequence[Piece]) -> None:
         if self._jitter:
-            self._jitter.decoded(past, new)
+            self._jitter.decoded(pieces)
 
     def limits(self, after: History, sequence: history.Sequence) -> tuple[float, float]:
         """The least and the most that a row of this sequence is allowed."""
         declared = self._capabilities.arithmetic
         ceiling = tolerance(after, sequence, declared)
-        if self._model is None:  # nothing computes it exactly, so there is nothing to measure against
+        if self._jitter is None:  # nothing computes it exactly, so there is nothing to measure against
             return ceiling, ceiling
         plain = declared if declared.half_sums else replace(declared, rounding="f32")
         if (floor := tolerance(after, sequence, plain, tame=True)) == ceiling:

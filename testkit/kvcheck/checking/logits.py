@@ -1,7 +1,7 @@
 """Comparing the logits of one decode with the oracle's."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,20 @@ from kvcheck.oracle.tolerance import relative_errors
 from kvengine.ext import HostArray
 
 
-@dataclass(frozen=True, slots=True)
-class _Row:
+class _Row(NamedTuple):
     seq: int
     entry: Entry
-    logits: HostArray
     floor: float
     ceiling: float
+
+
+class Decoded(NamedTuple):
+    """An accepted decode, and what it returned."""
+
+    before: History
+    op: Decode
+    after: History
+    got: HostArray
 
 
 def as_rows(result: Any, op: Decode, n_vocab: int) -> HostArray:
@@ -38,40 +45,43 @@ def as_rows(result: Any, op: Decode, n_vocab: int) -> HostArray:
     return rows.reshape(shape)
 
 
-class Expectation:
-    """The rows that a decode should return. Making it tells the oracle of the decode."""
-
-    def __init__(self, oracle: Oracle, allowance: Allowance, before: History, op: Decode, after: History) -> None:
-        self._allowance, wanted = allowance, {}
-        for past, new in distinct_additions(before, op, after):
-            wanted[new[0].record] = oracle.logits(past, new)
-            allowance.decoded(past, new)
-        rows: dict[tuple[int, int], _Row] = {}
+def expectations(oracle: Oracle, allowance: Allowance, decodes: Sequence[Decoded]) -> Iterator["Expectation"]:
+    """One for each decode. The oracle is asked about them all at once, which is much faster than one by one."""
+    pieces = [piece for before, op, after, _ in decodes for piece in distinct_additions(before, op, after)]
+    logits = oracle.logits(pieces)
+    allowance.decoded(pieces)
+    numbers = {entry.record: i for i, entry in enumerate(entry for _, new in pieces for entry in new)}
+    for before, op, after, _ in decodes:
+        rows: dict[int, list[_Row]] = {}
         for feed, seq, _, new in additions(before, op, after):
-            limits = allowance.limits(after, after.seqs[seq])
-            for j, (entry, logits) in enumerate(zip(new, wanted[new[0].record], strict=True)):
-                rows.setdefault((feed, j), _Row(seq, entry, logits, *limits))
-        self._rows = [rows[place] for place in op.order() if op.wants_logits(*place)]
+            if feed not in rows:
+                limits = allowance.limits(after, after.seqs[seq])
+                rows[feed] = [_Row(seq, entry, *limits) for entry in new]
+        wanted = [rows[feed][j] for feed, j in op.order() if op.wants_logits(feed, j)]
+        yield Expectation(allowance, wanted, logits[[numbers[row.entry.record] for row in wanted]])
+
+
+class Expectation:
+    """The rows that a decode should return."""
+
+    def __init__(self, allowance: Allowance, rows: Sequence[_Row], logits: HostArray) -> None:
+        self._allowance, self._rows, self._logits = allowance, rows, logits
 
     def compare(self, got: HostArray) -> tuple[Tally, WrongRow | None]:
         """With the first wrong row, if there is one."""
-        errors = relative_errors(got, np.array([row.logits for row in self._rows])).tolist() if self._rows else []
-        judged = [
-            WrongRow(row.seq, row.entry, logits, error, self._tolerance(row, error))
-            for row, error, logits in zip(self._rows, errors, got, strict=True)
-            if row.entry.record.margin > row.ceiling
-        ]
-        n_near_ties = len(self._rows) - len(judged)
-        if not judged:
+        rows, errors = self._rows, relative_errors(got, self._logits).tolist()
+        allowed = {i: self._tolerance(r, errors[i]) for i, r in enumerate(rows) if r.entry.record.margin > r.ceiling}
+        n_near_ties = len(rows) - len(allowed)
+        if not allowed:
             return Tally(n_near_ties=n_near_ties), None
-        worst = max(judged, key=lambda row: row.error / row.tolerance)
-        wrong = next((row for row in judged if row.error > row.tolerance), None)
-        return Tally(0, 1, n_near_ties, worst.error, worst.tolerance), wrong
+        worst = max(allowed, key=lambda i: errors[i] / allowed[i])
+        wrong = (WrongRow(*rows[i][:2], got[i], errors[i], allowed[i]) for i in allowed if errors[i] > allowed[i])
+        return Tally(0, 1, n_near_ties, errors[worst], allowed[worst]), next(wrong, None)
 
     def misplaced(self, wrong: WrongRow) -> str | None:
         """An explanation, if the wrong row is right for another token of the batch."""
-        for row in self._rows:
-            if relative_errors(wrong.got, row.logits) <= row.floor:
+        for row, error in zip(self._rows, relative_errors(wrong.got, self._logits), strict=True):
+            if error <= row.floor:
                 return f"Wrong row: these are the logits of sequence {row.seq} at position {row.entry.pos}."
         return None
 

@@ -15,7 +15,7 @@ from kvcheck.cases.outcome import Cause, Kind, Outcome, Status, Step, Tally
 from kvcheck.checking.allowance import Allowance
 from kvcheck.checking.calibration import other_arithmetic
 from kvcheck.checking.guard import Failed, Watcher, aside, guarded
-from kvcheck.checking.logits import Expectation, as_rows
+from kvcheck.checking.logits import Decoded, Expectation, as_rows, expectations
 from kvcheck.checking.replay_sessions import ReplaySessions
 from kvcheck.checking.states import State, reached
 from kvcheck.errors import Unsupported
@@ -29,6 +29,8 @@ from kvengine import Refused
 
 PROBE_TOKENS = (1, 101)
 """Two, because one can happen to ignore the wrong key. Each is a decode of its own: the plainest there is."""
+_MOST_WAITING = 2**17
+"""Numbers in the logits that wait to be compared, counting those that a decode did not ask for."""
 
 
 def run_memory_case(target: Target, case: Case, explain: bool, watch: Watcher) -> Outcome:
@@ -51,7 +53,11 @@ def _run_aside(watch: Watcher, target: Target, case: Case) -> Outcome:
 
 
 class MemoryCheck:
-    """One session beside the history that it should have. A step that goes wrong raises `Failed`."""
+    """One session beside the history that it should have. A step that goes wrong raises `Failed`.
+
+    With `explain`, that is at once. Otherwise logits may wait to be compared in bulk, and the steps that followed the
+    wrong ones are then forgotten.
+    """
 
     def __init__(self, target: Target, case: Case, explain: bool, watch: Watcher = lambda event: None) -> None:
         self.history = History.empty(case.build_model(), case.context)
@@ -62,16 +68,24 @@ class MemoryCheck:
         self._target, self._case, self._watch = target, case, watch
         self._allowance = Allowance(target, case, self.capabilities, watch)
         self._events: list[Event] | None = [] if explain else None
+        self._waiting: list[tuple[Decoded, int, int, frozenset[str]]] = []
+        """Each with the numbers of steps and of operations sent, and the states reached, up to it."""
+        self._n_waiting = 0
         self._cleanup = contextlib.ExitStack()
 
     def run(self, *, probe: bool = True) -> Outcome:
         failure = None
         try:
             self.open()
-            for op in self._case.ops:
-                self.step(op)
-            if probe:
-                self.probe()
+            try:
+                for op in self._case.ops:
+                    self.step(op)
+                if probe:
+                    self.probe()
+            except (Failed, Unsupported):
+                self._compare_waiting()  # wrong logits before it come first
+                raise
+            self._compare_waiting()
         except Failed as failed:
             failure = failed.failure
         except Unsupported as reason:
@@ -195,13 +209,25 @@ class MemoryCheck:
                     raise Failed(Kind.WRONG_BOUNDS, message, seq=seq, after_refusal=after_refusal)
 
     def _check_logits(self, before: History, op: Decode, result: Any) -> None:
-        got = as_rows(result, op, before.model.n_vocab)
+        decoded = Decoded(before, op, self.history, as_rows(result, op, before.model.n_vocab))
+        self._waiting.append((decoded, len(self.steps), self.tally.n_ops, frozenset(self._reached)))
+        self._n_waiting += sum(len(feed.tokens) for feed in op.feeds) * before.model.n_vocab
+        if self._n_waiting > _MOST_WAITING or self._events is not None or not isinstance(self._oracle, ExactOracle):
+            self._compare_waiting()
+
+    def _compare_waiting(self) -> None:
+        waiting, self._waiting, self._n_waiting = self._waiting, [], 0
+        if not waiting:
+            return
         with aside(self._watch):
-            expected = Expectation(self._oracle, self._allowance, before, op, self.history)
-            tally, wrong = expected.compare(got)
-            self.tally += tally
-            if wrong is not None:
-                raise self._wrong_logits(expected, wrong)
+            expected = expectations(self._oracle, self._allowance, [decoded for decoded, *_ in waiting])
+            for expectation, (decoded, n_steps, n_ops, states) in zip(expected, waiting, strict=True):
+                tally, wrong = expectation.compare(decoded.got)
+                self.tally += tally
+                if wrong is not None:
+                    self.steps[n_steps - 1 :] = [dataclasses.replace(self.steps[n_steps - 1], status=Status.FAILED)]
+                    self.tally, self._reached = dataclasses.replace(self.tally, n_ops=n_ops), set(states)
+                    raise self._wrong_logits(expectation, wrong)
 
     def _wrong_logits(self, expected: Expectation, wrong: WrongRow) -> Failed:
         cause, explanation = None, ""

@@ -1,10 +1,11 @@
 """Explaining wrong logits from the logits alone: try single edits of the history until one gives the same row."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -13,13 +14,14 @@ from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Shift
 from kvcheck.cases.outcome import Cause
 from kvcheck.explain.distortion import Distortion, Key, distorted_logits, keys_of
-from kvcheck.oracle.history import Entry, History, Record, sees
+from kvcheck.oracle.history import Entry, History, Record, distinct_additions, sees
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.tolerance import relative_errors
 from kvengine import Model
 from kvengine.ext import AttentionSpec, HostArray, Window
 
 _MOST_SECONDS = 10.0
+_MOST_BYTES = 2**28
 
 Guess = tuple[str, Distortion]
 
@@ -51,6 +53,15 @@ def explain_row(model: Model, events: Sequence[Event], row: WrongRow) -> tuple[C
             cause,
             f"{cause.capitalize()}: the logits are not finite, as if sequence {row.seq} read {what}.",
         )
+    decodes = [event for event in events if isinstance(event.op, Decode)]
+    pieces = [
+        piece for _, op, before, after in decodes for piece in distinct_additions(before, cast(Decode, op), after)
+    ]
+    state_bytes = 8 * sum(math.prod(spec.shape) for spec in model.memory_spec.states)
+    if state_bytes * sum(len(new) for _, new in pieces) > _MOST_BYTES:
+        return Cause.UNEXPLAINED, "The case has too many tokens for the state after each to be tried."
+    for past, new in pieces:
+        reference_logits(model, past, new)  # fills in the records
     suspects = _Suspects(model, events, row)
     deadline = time.monotonic() + _MOST_SECONDS
     for cause, text, distortion in suspects.guesses():

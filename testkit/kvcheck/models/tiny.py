@@ -23,7 +23,7 @@ def tiny_model(arch: str, seed: int = 0, **hparams: Any) -> Model:
     return _build(architecture, architecture.load_hparams(Source(hparams)), seed)
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=64)
 def _build(architecture: Architecture[Any], hparams: HParams, seed: int) -> Model:
     n_weights = sum(math.prod(weight.shape) for weight in architecture.load_tensors(hparams))
     if n_weights > MOST_WEIGHTS:

@@ -4,10 +4,13 @@ import enum
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+
 from kvcheck.cases.case import Case
 from kvcheck.cases.operation import Operation
 from kvcheck.errors import Unsupported
 from kvcheck.oracle.history import Entry, Record
+from kvcheck.oracle.onepass import OnePass, Piece, suits
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.replay_plan import Planner, Script
 from kvengine import Model
@@ -20,8 +23,8 @@ class OracleKind(enum.StrEnum):
 
 
 class Oracle(Protocol):
-    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
-        """A row for each new token of a sequence. Asked once for the tokens of every accepted decode, in order."""
+    def logits(self, pieces: Sequence[Piece]) -> HostArray:
+        """A row for each new token. Asked once for the tokens of every accepted decode, in order."""
 
 
 class Replayer(Protocol):
@@ -34,9 +37,12 @@ class Replayer(Protocol):
 class ExactOracle:
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._fast = OnePass(model)
 
-    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
-        return reference_logits(self.model, past, new)
+    def logits(self, pieces: Sequence[Piece]) -> HostArray:
+        if suits(self.model):
+            return self._fast.logits(pieces)
+        return np.concatenate([reference_logits(self.model, past, new) for past, new in pieces])
 
 
 class SelfReplayOracle:
@@ -45,7 +51,10 @@ class SelfReplayOracle:
     def __init__(self, replayer: Replayer) -> None:
         self._replayer = replayer
 
-    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
+    def logits(self, pieces: Sequence[Piece]) -> HostArray:
+        return np.concatenate([self._replayed(past, new) for past, new in pieces])
+
+    def _replayed(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
         script, steps = self._replayer.planner.plan(past, new)
         return self._replayer.run(script, past[-1].record if past else None, steps)[-len(new) :]
 
