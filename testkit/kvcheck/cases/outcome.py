@@ -17,6 +17,7 @@ class Kind(enum.StrEnum):
     WRONG_REFUSAL = "wrong refusal"
     MISSING_REFUSAL = "missing refusal"
     WRONG_REUSE = "wrong reuse"
+    WRONG_BLOCKS = "wrong blocks"
     EXCEPTION = "exception"
     CRASH = "crash"
     HANG = "hang"

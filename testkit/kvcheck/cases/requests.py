@@ -1,5 +1,6 @@
 """The operations of the serving level. Requests between two waits run together."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
@@ -15,6 +16,7 @@ Few = Annotated[int, msgspec.Meta(ge=1, le=64), "a whole number from 1 to 64"]
 CountOrNull = Annotated[Count | None, "a whole number from 0 to 100,000, or null"]
 TextOrNull = Annotated[str | None, "text or null"]
 Tokens = Annotated[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], "a list of token ids"]
+Images = Annotated[tuple[tuple[Count, Positive, Count], ...], "a list of [start, length, picture], all whole numbers"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,16 @@ class ServingOp(Operation):
 @dataclass(frozen=True)
 class Request(ServingOp):
     name: ClassVar[str] = "request"
-    EXTRAS: ClassVar[Mapping[str, Any]] = {"n": 1, "seed": None, "salt": None, "slot": None, "cache": True}
+    EXTRAS: ClassVar[Mapping[str, Any]] = {
+        "n": 1,
+        "seed": None,
+        "salt": None,
+        "slot": None,
+        "cache": True,
+        "adapter": None,
+        "priority": 0,
+        "images": (),
+    }
     """The fields that not every server takes, with their defaults."""
 
     id: Text
@@ -55,6 +66,11 @@ class Request(ServingOp):
     slot: CountOrNull = None
     cache: Flag = True
     """Whether it may reuse anything."""
+    adapter: TextOrNull = None
+    priority: Count = 0
+    """The lowest goes first."""
+    images: Images = ()
+    """Each stands in for some of the prompt's tokens. One that the prompt ends in, or before, is left out."""
 
     def __str__(self) -> str:
         fields = self.to_json()
@@ -79,6 +95,8 @@ class Request(ServingOp):
     def mistake(self, made: Collection[str | None]) -> str | None:
         if self.makes() in made:
             return f"uses the id {self.id!r} a second time"
+        if any(one[0] + one[1] > other[0] for one, other in itertools.pairwise(self.images)):
+            return "has images that overlap, or are out of order"
         if self.after is not None:
             return (
                 None if f"request {self.after}" in made else f"comes after {self.after!r}, which is no earlier request"
@@ -86,13 +104,14 @@ class Request(ServingOp):
         return 'has "drop" without "after"' if self.drop else None if self.prompt else 'needs a "prompt" or "after"'
 
     def size(self) -> tuple[int, int, int, int]:
-        numbers = self.drop + self.n + (self.slot or 0)
+        numbers = self.drop + self.n + (self.slot or 0) + self.priority + len(self.images)
         return len(self.prompt) + self.max_tokens, len(self.extras()), numbers, sum(self.id.encode())
 
     def simpler(self) -> Iterator[Self]:
         changes: list[dict[str, Any]] = [{name: self.EXTRAS[name]} for name in self.extras()]
         changes += [{"max_tokens": n} for n in (1, self.max_tokens // 2, self.max_tokens - 1) if n]
         changes += [{"prompt": self.prompt[:n]} for n in (1, len(self.prompt) // 2, -1)]
+        changes += [{"images": self.images[:i] + self.images[i + 1 :]} for i in range(len(self.images))]
         return (replace(self, **change) for change in (*changes, {"drop": 0}, {"n": min(self.n, 2)}))
 
 

@@ -33,12 +33,13 @@ def _crowded(answer: Answer, features: Features) -> bool:
 
 
 def _reusable(answer: Answer, answers: Collection[Answer], features: Features) -> int:
-    """The longest prefix that the server may have seen under the same salt."""
+    """The longest prefix that the server may have seen under the same salt and adapter."""
     prompt, lengths = answer.query.prompt, [0]
     if not answer.query.cache or features.shifts or not features.fresh:
         return len(prompt) * answer.query.cache
     for other in answers:
-        if other.query.salt == answer.query.salt and (other is not answer or other.query.n > 1):
+        same_key = (other.query.salt, other.query.adapter) == (answer.query.salt, answer.query.adapter)
+        if same_key and (other is not answer or other.query.n > 1):
             for text in map(other.text, range(other.query.n)):
                 common = common_length(text, prompt)
                 unseen = _size(other) // other.query.n - len(text)  # it may have got further than we heard

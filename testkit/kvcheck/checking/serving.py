@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvcheck.cases.case import Case, ServerOptions
@@ -17,7 +17,7 @@ from kvcheck.checking.judges import ExactJudge, Judge, Mark, UncachedJudge
 from kvcheck.errors import CaseError, Unsupported, UsageError
 from kvcheck.explain.answers import explain_token
 from kvcheck.oracle.choice import exact_model
-from kvcheck.targets.serving.client import Answer, Client, Declined, Died, Stuck
+from kvcheck.targets.serving.client import Answer, Breach, Client, Declined, Died, Stuck
 from kvcheck.targets.serving.protocol import ServingTarget
 from kvcheck.targets.serving.setup import options_of
 
@@ -40,6 +40,15 @@ def run_serving_case(target: ServingTarget, case: Case, explain: bool, watch: Wa
         return outcome
     except Unsupported as reason:
         return Outcome(unsupported=str(reason))
+
+
+class _WorkerJudge:
+    """The worker has compared each token's reads exactly, and would have raised."""
+
+    disturbs = False
+
+    def marks(self, answer: Answer, index: int) -> Iterator[Mark]:
+        return (Mark(i, 0, 0, 1) for i in range(len(answer.completions[index])))
 
 
 class _Check:
@@ -86,9 +95,10 @@ class _Check:
 
     def _serve(self, client: Client, probe: bool) -> None:
         self._client, features = client, self._features
-        self._judge: Judge = (
-            ExactJudge(self._exact, features) if self._exact else UncachedJudge(self._model, features, client)
-        )
+        if features.as_worker:
+            self._judge: Judge = _WorkerJudge()
+        else:
+            self._judge = ExactJudge(self._exact, features) if self._exact else UncachedJudge(self._model, features, client)
         for op in self._case.ops:
             self._step(op)
         if len(self._ended) < len(self._answers):
@@ -142,6 +152,8 @@ class _Check:
                 raise CaseError(f"request {op.id} has token {max(op.prompt)}; the last is {self._model.n_vocab - 1}")
             if lacking := [name for name in op.extras() if name not in features.fields]:
                 return f"the server takes no {lacking[0]}"
+            if any(length > features.image_size for _, length, _ in op.images):
+                return f"the server takes images of at most {features.image_size} tokens"
         if max([getattr(op, "n", 1) - 1, *op.ids()]) >= features.n_slots:
             return f"the server has only {features.n_slots} slots"
         return op.mistake(self._made) and "a step that it needs was not sent"
@@ -179,8 +191,10 @@ def _summary(answer: Answer, ended_at: int | None) -> Served:
 
 def _guarded(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     try:
-        with guarded(Declined, Stuck, Died):
+        with guarded(Declined, Stuck, Died, Breach):
             return call(*arguments, **keywords)
+    except Breach as error:
+        raise Failed(Kind.WRONG_BLOCKS, error.what, explanation=error.detail, request=error.request) from None
     except Stuck as error:
         raise Failed(Kind.HANG, str(error)) from None
     except Died as error:

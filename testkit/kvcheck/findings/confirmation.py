@@ -24,6 +24,7 @@ def doubt_about(command: str, folder: Path, failure: Failure, timeout: float) ->
         Kind.EXCEPTION: ("FAULT", failure.message.partition(":")[0]),
         Kind.CRASH: ("Died",),
         Kind.HANG: ("Stuck",),
+        Kind.WRONG_BLOCKS: (f"Breach: {failure.message}",),
     }.get(failure.kind, ("FAULT", "AssertionError"))
     if any(sign in output for sign in signs) or (failure.kind is Kind.CRASH and not 0 < status <= 128):
         return None

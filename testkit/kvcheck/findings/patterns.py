@@ -47,7 +47,7 @@ class Pattern:
         failure = outcome.failure
         assert failure is not None
         kinds = frozenset({failure.kind})
-        message = _stable(failure.message) if failure.kind in (Kind.CRASH, Kind.EXCEPTION) else ""
+        message = _stable(failure.message) if failure.kind in (Kind.CRASH, Kind.EXCEPTION, Kind.WRONG_BLOCKS) else ""
         if failure.flaky:  # the cause may lie in another case
             return cls(kinds, message=message, flaky=True)
         when: dict[str, Any] = {

@@ -48,6 +48,7 @@ class Traffic:
         special = [self._crowd, self._interrupt, self._fill, *(getattr(self, f"_{name}") for name in features.actions)]
         special += [self._fork] * ("n" in features.fields and features.n_slots > 1)
         self._moves = usual + [move for move in special if setup.one_in(2)]
+        self._images = self._image_places(setup) if "images" in self._fields else []
         self._ids = request_ids()
         self._sent: list[tuple[Request, _Prompt]] = []
         self._saved: dict[int, tuple[Request, _Prompt]] = {}
@@ -144,13 +145,27 @@ class Traffic:
             "slot": self._slot(),
             "cache": not choices.one_in(3),
         }
-        fields = {name: extras[name] for name in self._fields if choices.one_in(2)}
+        later: dict[str, Callable[[], Any]] = {  # drawn only where they are taken
+            "adapter": lambda: choices.pick(("p", "p", "q", "r")),
+            "priority": lambda: 1 + choices.below(3),
+            "images": lambda: tuple((*place, choices.pick((0, 0, 1))) for place in self._images if not choices.one_in(4)),
+        }
+        fields = {name: extras[name] if name in extras else later[name]() for name in self._fields if choices.one_in(2)}
         fields |= {"max_tokens": choices.pick((1, 1, 2, 3, 4, 7)), **given}
         prompt = prompt.cut(max(min(len(prompt), capacity - 1), 1))
         fields["max_tokens"] = max(min(fields["max_tokens"], capacity - len(prompt)), 1)
         request = Request(next(self._ids), prompt.tokens, after=prompt.after, drop=prompt.drop, **fields)
         self._sent.append((request, prompt))
         return request
+
+    def _image_places(self, setup: Choices) -> list[tuple[int, int]]:
+        """The start and length of each. Requests differ in which of them they have, and in the pictures."""
+        places, end, most = [], 0, self._features.image_size
+        for _ in range(1 + setup.below(3)):
+            start, length = end + setup.pick((0, 1, 2, 3, 4, 7, 8)), setup.pick((most, 1, 1 + setup.below(most)))
+            places.append((start, length))
+            end = start + length
+        return places
 
     def _prompt(self) -> _Prompt:
         if not self._sent or self._choices.one_in(4):

@@ -23,6 +23,7 @@ SERVERS = {
     "llama-server": "kvcheck.targets.llama_cpp.server_target:LlamaServerTarget",
     "transformers-batching": "kvcheck.targets.transformers.batching_target:BatchingTarget",
     "mlx-lm-server": "kvcheck.targets.mlx_lm.server_target:MlxServerTarget",
+    "vllm": "kvcheck.targets.vllm.target:VllmTarget",
     "openai": "kvcheck.targets.openai.target:OpenAiTarget",
 }
 BUILT_IN = _LIBRARIES | SERVERS

@@ -21,6 +21,10 @@ class Query:
     salt: str | None = None
     slot: int | None = None
     cache: bool = True
+    adapter: str | None = None
+    priority: int = 0
+    images: tuple[tuple[int, int, int], ...] = ()
+    """For each: where in the prompt it starts, how many tokens it takes, and which picture it is."""
 
 
 class Token(NamedTuple):
@@ -75,6 +79,14 @@ class Died(Exception):
     """The server is gone. The arguments are how it ended, and its log."""
 
 
+class Breach(Exception):
+    """The scheduler gave its worker a wrong order. The first argument is the same for every breach of one sort."""
+
+    def __init__(self, what: str, detail: str = "", request: str | None = None, leaks: bool = False) -> None:
+        super().__init__(f"{what}. {detail}".strip())
+        self.what, self.detail, self.request, self.leaks = what, detail, request, leaks
+
+
 @dataclass(eq=False)
 class Answer:
     query: Query
@@ -108,7 +120,8 @@ class Client:
             earlier = self.answers[after]
             self._step_until(lambda: not earlier.n_open)
             prompt = (*earlier.text()[: max(len(earlier.text()) - drop, 1)], *prompt)
-        query = Query(id, tuple(prompt), **more)
+        images = tuple(image for image in more.pop("images", ()) if image[0] + image[1] <= len(prompt))
+        query = Query(id, tuple(prompt), images=images, **more)
         answer = Answer(query, [[] for _ in range(query.n)], query.n, alongside=self._open())
         for other in answer.alongside:
             other.alongside.append(answer)

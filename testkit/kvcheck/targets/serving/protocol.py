@@ -21,7 +21,7 @@ class Features:
     pool: int | None = None
     """Where a server does not preempt: requests that together have more tokens than this may be refused."""
     fields: Collection[str] = ()
-    """Which of a request's n, seed, salt, slot and cache it takes."""
+    """Which of a request's n, seed, salt, slot, cache, adapter, priority and images it takes."""
     actions: Collection[str] = ()
     """Which of save_slot, restore_slot, erase_slot and reset it has."""
     n_slots: int = 4
@@ -42,6 +42,10 @@ class Features:
     """Hyperparameters that the engine hard-codes."""
     shares_arithmetic: bool = False
     """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
+    image_size: int = 0
+    """The most tokens that an image may take."""
+    as_worker: bool = False
+    """Whether the adapter is the scheduler's worker, and checks each token's reads itself. It gives no logprobs."""
 
 
 @runtime_checkable

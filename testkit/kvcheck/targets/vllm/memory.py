@@ -1,0 +1,139 @@
+"""The stand-in for the cache's tensors: blocks whose slots hold marks."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvcheck.targets.serving.client import Breach
+from kvcheck.targets.vllm.texts import Slot, Text, author
+
+NULL_BLOCK = 0
+UNWRITTEN, ZEROS, SCRATCH = "nothing yet", "zeros", "a draft that was not accepted"
+
+
+class Layer(NamedTuple):
+    kind: str
+    """full, window, chunked, state or draft."""
+    size: int = 0
+    """That of its window."""
+
+
+class Lane(NamedTuple):
+    """The layers of one kind in one group. They all hold the same marks."""
+
+    group: int
+    layer: Layer
+    block_size: int
+
+
+@dataclass
+class Block:
+    """All groups' tensors lie over the same bytes [kv_cache_interface.py: KVCacheTensor]."""
+
+    blank: str = UNWRITTEN
+    """What a slot holds that is in no lane."""
+    lanes: dict[Lane, list[Slot]] = field(default_factory=dict)
+
+    def copy(self) -> "Block":
+        return Block(self.blank, {lane: slots.copy() for lane, slots in self.lanes.items()})
+
+    def slots(self, lane: Lane, length: int) -> list[Slot]:
+        return self.lanes.get(lane) or ["another group's bytes" if self.lanes else self.blank] * length
+
+
+@dataclass
+class Row:
+    """What the runner keeps of a request [worker/gpu/states.py], and its share of the step."""
+
+    text: Text
+    tables: list[list[int]]
+    n_prefill: int
+    n_known: int
+    """How many of its tokens the runner has."""
+    start: int
+    """How many it has computed. The runner counts for itself, as the scheduler's count may include rejected drafts."""
+    n_tokens: int = 0
+    n_drafts: int = 0
+    n_sampled: int = 0
+    n_proposed: int = 0
+    column: int = 0
+    """Where in the table its recurrent state is."""
+    n_accepted: int = 1
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.n_tokens
+
+    @property
+    def n_kept(self) -> int:
+        """How many tokens are computed once the step has dropped its rejected drafts."""
+        return self.stop - self.n_drafts + max(self.n_sampled - 1, 0)
+
+    def computed(self) -> list[Slot]:
+        """For each of the step's tokens."""
+        return self.text.marks[self.start : self.n_kept] + [SCRATCH] * (self.stop - self.n_kept)
+
+    def block(self, lane: Lane, column: int) -> int:
+        if column >= len(table := self.tables[lane.group]):
+            detail = f"Request {self.text.query.id} needs column {column} of {table}."
+            raise Breach(f"a {lane.layer.kind} layer needs a block beyond its table", detail, self.text.query.id)
+        return table[column]
+
+
+class Memory:
+    def __init__(self, texts: Mapping[str, Text]) -> None:
+        self.blocks: defaultdict[int, Block] = defaultdict(Block)
+        self.step = 0
+        self.written_at: dict[int, int] = {}
+        """The last step that wrote each block."""
+        self._texts = texts
+
+    def put(self, id: int, block: Block) -> None:
+        self.blocks[id], self.written_at[id] = block, self.step
+
+    def open(self, row: Row, lane: Lane, id: int, length: int) -> list[Slot]:
+        """The lane's slots in a block, to be written."""
+        block, self.written_at[id] = self.blocks[id], self.step
+        if lane not in block.lanes:
+            if (old := next(iter(block.lanes), lane)).group != lane.group:
+                # A state's bytes may be NaN as keys, which masking does not remove [core/sched/output.py].
+                if old.layer.kind == "state" != lane.layer.kind:
+                    raise Breach("a block that held a state was not zeroed", f"It is block {id}.", row.text.query.id)
+                block = self.blocks[id] = Block("another group's bytes")
+            block.lanes[lane] = [block.blank] * length
+        return block.lanes[lane]
+
+    def write(self, row: Row, lane: Lane, start: int, values: Sequence[Slot]) -> None:
+        """[worker/gpu/block_table.py: _compute_slot_mappings_kernel]"""
+        size, stop = lane.block_size, start + len(values)
+        for edge in range(start - start % size, stop if values else 0, size):
+            if (id := row.block(lane, edge // size)) == NULL_BLOCK:
+                detail = f"Request {row.text.query.id} writes position {max(start, edge)} there."
+                raise Breach(f"a {lane.layer.kind} layer writes to the null block", detail, row.text.query.id)
+            low, high = max(start, edge), min(stop, edge + size)
+            self.open(row, lane, id, size)[low - edge : high - edge] = values[low - start : high - start]
+
+    def attend(self, row: Row, lane: Lane, stop: int, shift: int = 0) -> None:
+        """Read all that the step's tokens can see. A slot must hold the mark that is `shift` positions on."""
+        (kind, window), size, marks = lane.layer, lane.block_size, row.text.marks
+        first = {"window": max(row.start - window + 1, 0), "chunked": row.start - row.start % (window or 1)}.get(kind, 0)
+        for edge in range(first - first % size, stop, size):
+            low, high, id = max(first, edge), min(stop, edge + size), row.block(lane, edge // size)
+            found = self.blocks[id].slots(lane, size)[low - edge : high - edge]
+            if found != marks[low + shift : high + shift]:
+                for position, slot in enumerate(found, low):
+                    self.expect(row, lane, id, slot, position, shift)
+
+    def expect(self, row: Row, lane: Lane, id: int, slot: Slot, position: int, shift: int = 0) -> None:
+        if slot == row.text.marks[position + shift]:
+            return
+        request = row.text.query.id
+        what = whose = "the null block" if id == NULL_BLOCK else str(slot)
+        leaks = False
+        if found := author(slot, {"": row.text, **self._texts}):
+            leaks = found[0] is not row.text
+            what = "another text" if leaks else "another position"
+            whose = f"position {found[1] - shift} of request {found[0].query.id}"
+        detail = f"Request {request} reads its position {position} in block {id}, and finds {whose}."
+        raise Breach(f"a {lane.layer.kind} layer reads {what}", detail, request, leaks)

@@ -1,0 +1,156 @@
+"""The options to draw, and what each becomes. Those of vLLM's own keep their names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvcheck.targets.serving.protocol import Options
+from kvengine.ext import MemorySpec
+
+Menu = Mapping[str, Sequence[Any]]
+
+
+def _mostly(*usual: Any, far: Sequence[Any] = (), weight: int = 4) -> tuple[Any, ...]:
+    return (*usual * weight, *far)
+
+
+def _opt_in(default: Any, *others: Any) -> tuple[Any, ...]:
+    """One case in four leaves the default."""
+    return (default,) * 3 * len(others) + others
+
+
+_MACHINE: Menu = {
+    "n_ctx": _mostly(32, 16, 17, 24, 33, 48, 64, far=(127, 256, 1025), weight=6),
+    "n_seq_max": _mostly(4, 4, 1, 2, 3, far=(16, 64)),
+    "n_batch": _mostly(16, 4, 5, 8, 9, 32, 64, far=(1, 255, 2048)),
+    "block_size": _mostly(4, 4, 2, 8, far=(1, 3, 16, 16, 64)),
+    "n_spare_blocks": _mostly(8, 0, 1, 2, 4, 16, far=(64, 1023)),
+    "max_loras": (2, 1),
+    "image_size": (6, 2, 17),
+    "draft": (None, None, None, "ngram", "eagle", "draft_model"),
+    "n_draft": _mostly(1, 2, 3, far=(7, 8)),
+    "dynamic_drafts": _opt_in(False, True),
+}
+_HABITS: Menu = {"idles": (True, False), "stop_token": (False, True), "reset_running_requests": (False, True)}
+_CACHE: Menu = {
+    "enable_prefix_caching": _mostly(True, far=(False,), weight=11),
+    "prefix_caching_hash_algo": _mostly("sha256", far=("sha256_cbor",), weight=11),
+}
+_SCHEDULER: Menu = {
+    "async_scheduling": (True, True, False),
+    "async_scheduling_depth": _opt_in(2, 3, 4),
+    "policy": ("fcfs", "fcfs", "priority"),
+    "enable_chunked_prefill": _mostly(True, far=(False,), weight=7),
+    "max_num_scheduled_tokens": _opt_in(None, 4, 7),
+    "max_num_active_seqs": _opt_in(None, 1, 2),
+    "long_prefill_token_threshold": _opt_in(0, 1, 3, 4, 8),
+    "long_prefill_token_threshold_adaptive": _opt_in(False, True),
+    "scheduler_reserve_full_isl": (True, True, False),
+    "watermark": _opt_in(0.0, 0.1, 0.5),
+    "prefill_schedule_interval": _opt_in(1, 2, 3),
+    "cache_aware_admission_window": _opt_in(0, 2, 8),
+    "cache_aware_admission_threshold": (0.5, 0.0),
+    "encoder_cache_size": _opt_in(None, 1, 8),
+    "max_num_inflight_kv_loads": _opt_in(None, 1, 2),
+    "max_async_kv_loads_per_step": _opt_in(None, 1),
+}
+_OFFLOAD: Menu = {
+    "offload": (None, None, None, "native", "native", "simple"),
+    "connector": (None,),
+    "n_offloaded": _mostly(64, 64, 4, 8, 16, far=(2, 1024)),
+    "transfer_delay": (0, 1, 2, 5),
+    "transfers_in_order": _opt_in(True, False),
+    "transfer_fails_one_in": _opt_in(0, 4),
+    "kv_load_failure_policy": ("fail", "recompute", "recompute"),
+}
+_NATIVE: Menu = {
+    "blocks_per_chunk": (1, 1, 1, 2, 3),
+    "offload_prompt_only": (True, False),
+    "eviction_policy": ("lru", "arc"),
+    "store_threshold": _opt_in(0, 2),
+    "sync_load_budget_bytes": _opt_in(0, 2**16, 2**30),
+}
+CONNECTORS = {"native": "OffloadingConnector", "simple": "SimpleCPUOffloadConnector"}
+
+
+def layers_of(memory: MemorySpec) -> list[tuple[str, int]]:
+    """The kind and the window of each layer that has a cache of its own."""
+    windows = [spec.window for spec in memory.attention if spec.source is None]
+    layers = [("full", 0) if w is None else ("chunked" if w.chunked else "window", w.size) for w in windows]
+    return layers + [("state", 0)] * len({state.layer for state in memory.states})
+
+
+def menu_for(memory: MemorySpec) -> Menu:
+    kinds = dict.fromkeys(kind for kind, _ in layers_of(memory))
+    menu = {**_MACHINE, **_HABITS, **_CACHE, **_SCHEDULER, **_OFFLOAD, **_NATIVE, "lazy_offload": (False, False, True)}
+    if kinds.keys() - {"full"}:
+        menu["retention_blocks"] = (0, 0, None, 1, 2)
+        menu["wider"] = _opt_in(None, *(kind for kind in kinds if kind != "state"), "draft")
+    if "full" not in kinds:  # the simple connector asserts that some layer is, as it starts
+        menu["offload"] = tuple(each for each in menu["offload"] if each != "simple")
+    if "state" in kinds:
+        menu["checkpoint_alignment"] = (1, 1, None, None, 2)
+        menu["matches_per_block"] = (1, 1, 2, 4)
+        menu["enable_mamba_shared_prefix_checkpoint"] = (False, True)
+    else:
+        menu["disable_chunked_mm_input"] = _opt_in(False, True)
+        menu["disable_hybrid_kv_cache_manager"] = _opt_in(False, True) if len(kinds) > 1 else (False,)
+    return menu
+
+
+def config_arguments(options: Options, memory: MemorySpec) -> dict[str, Any]:
+    """For `configure`. Where vLLM would refuse two values together, one gives way."""
+    arguments = {"max_model_len": options["n_ctx"], "max_loras": options["max_loras"]}
+    arguments |= {"cache": _cache(options, memory), "scheduler": _scheduler(options)}
+    if options["draft"]:
+        n = options["n_draft"]
+        by_batch = {"num_speculative_tokens_per_batch_size": [(1, 1, n), (2, 2, n // 2), (3, 2**16, 0)]}
+        arguments["speculative"] = {"method": options["draft"], "num_speculative_tokens": n}
+        arguments["speculative"] |= by_batch if options["dynamic_drafts"] else {}
+    if options["offload"] and options["enable_prefix_caching"]:
+        extra = {name: options[name] for name in (_NATIVE if options["offload"] == "native" else ["lazy_offload"])}
+        arguments["kv_transfer"] = {
+            "kv_connector": CONNECTORS[options["offload"]],
+            "kv_role": "kv_both",
+            "kv_load_failure_policy": options["kv_load_failure_policy"],
+            "kv_connector_extra_config": extra,
+        }
+    return arguments
+
+
+def _cache(options: Options, memory: MemorySpec) -> dict[str, Any]:
+    block_size, caches = options["block_size"], options["enable_prefix_caching"]
+    cache = {name: options[name] for name in (*_CACHE, "block_size")}
+    if caches and "retention_blocks" in options and not options.get("disable_hybrid_kv_cache_manager"):
+        n, longest = options["retention_blocks"], block_size * (2 if wider_kind(options) else 1)
+        per_chunk = options["blocks_per_chunk"] if options["offload"] == "native" else 1
+        cache["prefix_cache_retention_interval"] = n and n * longest * per_chunk
+    if memory.states:
+        cache["mamba_block_size"] = block_size if caches else options["n_ctx"]
+        cache["enable_mamba_shared_prefix_checkpoint"] = options["enable_mamba_shared_prefix_checkpoint"]
+        if caches and memory.attention and (n := options["matches_per_block"]) > 1 and not block_size % n:
+            cache["prefix_match_unit"] = block_size // n
+    return cache
+
+
+def _scheduler(options: Options) -> dict[str, Any]:
+    names = (*_SCHEDULER, "disable_chunked_mm_input", "disable_hybrid_kv_cache_manager")
+    scheduler = {name: options[name] for name in names if name in options}
+    n_seq_max, n_ctx = options["n_seq_max"], options["n_ctx"]
+    fewest = 2 + options["n_draft"] if options["draft"] else 1
+    if not options["enable_chunked_prefill"]:
+        fewest, scheduler["encoder_cache_size"], scheduler["max_num_scheduled_tokens"] = n_ctx + fewest, None, None
+    if options.get("disable_chunked_mm_input"):
+        fewest = max(fewest, options["image_size"])
+    n_batch = max(options["n_batch"], n_seq_max, fewest)
+    bounds = {"max_num_scheduled_tokens": n_batch, "max_num_active_seqs": n_seq_max, "long_prefill_token_threshold": n_ctx}
+    scheduler |= {name: scheduler[name] and min(scheduler[name], most) for name, most in bounds.items()}
+    return scheduler | {"max_num_seqs": n_seq_max, "max_num_batched_tokens": n_batch}
+
+
+def wider_kind(options: Options) -> str | None:
+    has_drafter = options["draft"] in ("eagle", "draft_model")
+    return None if options.get("wider") == "draft" and not has_drafter else options.get("wider")
+
+
+def habits(options: Options) -> dict[str, Any]:
+    return {name: options[name] for name in _HABITS}

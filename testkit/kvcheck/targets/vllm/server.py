@@ -1,0 +1,151 @@
+"""vLLM's engine core as a server. Its loop runs here, a step at a time, so that a case always does the same."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager, compute_mm_encoder_budget
+from vllm.v1.engine import EngineCoreRequest, FinishReason, core
+
+from kvcheck.targets.serving.client import Breach, Declined, Query, Stuck, Token, Update
+from kvcheck.targets.vllm.executor import Executor, Machine
+from kvcheck.targets.vllm.memory import Block
+from kvcheck.targets.vllm.texts import STOP, Text
+
+core.freeze_gc_heap = lambda: None  # it is for a process that starts one engine, and takes longer than a case
+
+_STEPS_TO_IDLE = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Habits:
+    """How the server is used."""
+
+    idles: bool = True
+    """Whether, when every request has ended, its work comes to rest before the next arrives."""
+    stop_token: bool = False
+    """Whether requests end with a stop token, which the scheduler cannot foresee, and not at their limit."""
+    reset_running_requests: bool = False
+
+
+class VllmServer:
+    def __init__(self, config: Any, machine: Machine, habits: Habits) -> None:
+        self._config, self._habits = config, habits
+        self._texts: dict[str, Text] = {}
+        self._n_seen: dict[str, int] = {}
+        """For each completion that is open, how many of its tokens the client has."""
+        self._refusals: list[Update] = []
+        self._adapters: dict[str, Any] = {}
+        self._executor = Executor(config, machine, self._texts)
+        self._core = core.EngineCore(config, lambda config: self._executor, False)
+        # For a model that takes images, the scheduler would learn their size from the model's processor.
+        scheduler = self._core.scheduler
+        budget, cache_size = compute_mm_encoder_budget(config.scheduler_config, {"image": machine.largest_image})
+        scheduler.max_num_encoder_input_tokens = budget
+        scheduler.encoder_cache_manager = EncoderCacheManager.create_manager(cache_size=cache_size, vllm_config=config)
+
+    def send(self, query: Query) -> None:
+        """vLLM's front end makes a request of each completion [engine/parallel_sampling.py]."""
+        if len(query.prompt) >= self._config.model_config.max_model_len:
+            self._refusals.append(Update(query.id, refusal="the prompt is as long as the context"))
+            return
+        if query.adapter is not None and query.adapter not in self._adapters:
+            self._adapters[query.adapter] = LoRARequest(query.adapter, len(self._adapters) + 1, "adapter")
+        for index in range(query.n):
+            id = f"{index}_{query.id}"
+            self._texts[id], self._n_seen[id] = Text(query, index, self._habits.stop_token), len(query.prompt)
+            self._core.add_request(*self._core.preprocess_add_request(self._request(id, query)))
+
+    def _request(self, id: str, query: Query) -> Any:
+        room = self._config.model_config.max_model_len - len(query.prompt)
+        sampling = SamplingParams(
+            max_tokens=room if self._habits.stop_token else min(query.max_tokens, room),
+            stop_token_ids=[STOP],
+            skip_reading_prefix_cache=not query.cache,
+        )
+        images = [
+            MultiModalFeatureSpec(
+                data=MultiModalKwargsItem(),
+                modality="image",
+                identifier=f"{picture}-{length}",
+                mm_position=PlaceholderRange(start, length),
+            )
+            for start, length, picture in query.images
+        ]
+        return EngineCoreRequest(
+            request_id=id,
+            prompt_token_ids=list(query.prompt),
+            mm_features=images,
+            sampling_params=sampling,
+            pooling_params=None,
+            arrival_time=float(len(self._texts)),
+            lora_request=self._adapters.get(query.adapter or ""),
+            cache_salt=query.salt,
+            data_parallel_rank=None,
+            priority=query.priority,
+        )
+
+    def step(self) -> list[Update]:
+        updates, self._refusals = [*self._refusals, *self._step()], []
+        n_steps = 0
+        while self._habits.idles and not self._n_seen and self._has_work():
+            updates += self._step()
+            if (n_steps := n_steps + 1) > _STEPS_TO_IDLE:
+                raise Stuck("every request has ended, but the engine does not come to rest")
+        if not self._has_work() and (usage := self._core.scheduler.get_kv_cache_usage()):
+            raise Breach("blocks are in use while the engine is idle", f"They are {usage:.0%} of the pool.")
+        return updates
+
+    def _has_work(self) -> bool:
+        return bool(self._core.scheduler.has_requests() or self._core.batch_queue)
+
+    def _step(self) -> Iterator[Update]:
+        """[engine/core.py: _process_engine_step]"""
+        outputs, executed = self._core.step_fn()
+        self._core.post_step(executed)
+        for each in (outputs or {}).values():
+            yield from (self._update(output) for output in each.outputs if output.request_id in self._n_seen)
+
+    def _update(self, output: Any) -> Update:
+        id, tokens = output.request_id, output.new_token_ids
+        text, start = self._texts[id], self._n_seen[id]
+        self._n_seen[id] += len(tokens)
+        if list(tokens) != text.tokens[start : self._n_seen[id]]:
+            detail = f"From position {start}, request {text.query.id} got {tokens}, and not {text.tokens[start:]}."
+            raise Breach("a request is given tokens that were not sampled for it there", detail, text.query.id)
+        if output.finish_reason is FinishReason.ERROR:
+            if id not in self._executor.connector.failed:
+                raise Breach("a request ends in an error, though none of its loads failed", "", text.query.id)
+            self.abort(text.query.id)
+            return Update(text.query.id, refusal="a load failed")
+        if output.finished:
+            del self._n_seen[id]
+        reused = output.prefill_stats and output.prefill_stats.num_cached_tokens
+        return Update(text.query.id, [Token(token) for token in tokens], text.index, reused, output.finished)
+
+    def abort(self, id: str) -> None:
+        for each in [each for each in self._n_seen if self._texts[each].query.id == id]:
+            del self._n_seen[each]
+            self._core.abort_requests([each])
+
+    def reset(self) -> None:
+        """As after a change of weights: nothing that was computed before may be read again."""
+        try:
+            done = self._core.reset_prefix_cache(self._habits.reset_running_requests, reset_connector=True)
+        except RuntimeError as error:
+            if "not supported yet" not in str(error):
+                raise
+            done = False
+        if not done:
+            raise Declined("some blocks are in use")
+        for blocks in (self._executor.memory.blocks, self._executor.connector.transfers.host):
+            blocks.update({id: Block("what was computed before a reset") for id in blocks})
+
+    def counts(self) -> Mapping[str, int]:
+        return self._executor.runner.counts + self._executor.connector.counts
+
+    def close(self) -> None:
+        self._core.scheduler.shutdown()

@@ -1,0 +1,98 @@
+"""What the runner and the Mamba kernels do with recurrent states.
+
+A state's block has its SSM state in slot 0. Its convolution state follows, with one slot for each token of the last step.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
+
+from kvcheck.targets.vllm.memory import NULL_BLOCK, SCRATCH, Lane, Memory, Row
+from kvcheck.targets.vllm.texts import Slot
+
+
+class States:
+    def __init__(self, memory: Memory, lane: Lane, config: Any, checkpoint_alignment: int | None) -> None:
+        self._memory, self._lane, self._config, self._alignment = memory, lane, config, checkpoint_alignment
+        self._length = 2 + config.num_speculative_tokens
+
+    def move(self, moves: Sequence[tuple[Row, int, int, int]]) -> None:
+        """From one column to another, as it was so many tokens into the last step. One kernel moves them all at once
+        [worker/mamba_utils.py: _copy_mamba_state_block]."""
+        states = [(self._slots(row, src + bias)[0], self._slots(row, src)[1 + bias :]) for row, src, _, bias in moves]
+        for (row, _, dst, _), (ssm, conv) in zip(moves, states, strict=True):
+            self._write(row, dst, [ssm, *conv])
+
+    def read(self, row: Row) -> None:
+        """A first chunk starts from zeros, and a decode from the last token that was accepted."""
+        if row.start:
+            bias = row.n_accepted - 1 if _is_decode(row) else 0
+            for column, slot in ((row.column + bias, 0), (row.column, 1 + bias)):
+                id = row.block(self._lane, column)
+                self._memory.expect(row, self._lane, id, self._slots(row, column)[slot], row.start - 1)
+
+    def write(self, row: Row) -> None:
+        """A decode keeps the state after each token, for drafts to be rolled back. A prefill keeps the last, and
+        perhaps a checkpoint [attention/backends/mamba_attn.py, mamba2_attn.py]."""
+        computed = row.computed()
+        if _is_decode(row):
+            self._write(row, row.column, [computed[0], *computed])
+            for i, state in enumerate(computed[1:], 1):
+                self._write(row, row.column + i, [state])
+            return
+        self._write(row, row.column, self._whole(computed[-1]))
+        if self._alignment:
+            cache = self._config.cache_config
+            (offset,), (column,) = compute_mamba_prefill_checkpoints(
+                [row.stop],
+                [row.n_tokens],
+                hash_block_size=cache.hash_block_size,
+                mamba_block_size=self._lane.block_size,
+                checkpoint_alignment=self._alignment,
+                cache_hit_alignment_tokens=cache.cache_hit_alignment_tokens,
+                num_hash_lookahead_tokens=self._config.num_hash_lookahead_tokens,
+            )
+            if offset:
+                self._write(row, column, self._whole(computed[offset - 1]))
+
+    def _whole(self, state: Slot) -> list[Slot]:
+        return [state, state] + [SCRATCH] * (self._length - 2)
+
+    def _slots(self, row: Row, column: int) -> list[Slot]:
+        return self._memory.blocks[row.block(self._lane, column)].slots(self._lane, self._length)
+
+    def _write(self, row: Row, column: int, values: list[Slot]) -> None:
+        if (id := row.block(self._lane, column)) != NULL_BLOCK:  # the kernels take that for padding
+            self._memory.open(row, self._lane, id, self._length)[: len(values)] = values
+
+
+def move_to_the_steps_end(groups: Sequence[States], rows: Sequence[Row], block_size: int) -> None:
+    """[worker/mamba_utils.py: preprocess_mamba_align_fused_kernel]"""
+    moves = []
+    for row in rows:
+        src, row.column = row.column, (row.stop - 1) // block_size
+        if 0 <= src != row.column:
+            moves.append((row, src, row.column, row.n_accepted - 1))
+            row.n_accepted = 1
+    for group in groups:
+        group.move(moves)
+
+
+def save_crossed_edges(groups: Sequence[States], rows: Sequence[Row], block_size: int) -> None:
+    """Where accepted tokens reach a block's edge, that block gets the state at the edge
+    [worker/mamba_utils.py: postprocess_mamba_fused_kernel]."""
+    moves = []
+    for row in rows:
+        edge, first = row.n_kept - row.n_kept % block_size, row.n_kept - row.n_accepted + 1
+        if edge >= first:
+            moves.append((row, row.column, edge // block_size - 1, edge - first))
+            if row.column == edge // block_size - 1:
+                row.n_accepted = 1
+    for group in groups:
+        group.move(moves)
+
+
+def _is_decode(row: Row) -> bool:
+    """So is a prompt's last token, once there is a state [attention/backends/mamba_attn.py]."""
+    return row.start > 0 and row.n_tokens - row.n_drafts == 1

@@ -1,0 +1,124 @@
+"""vLLM as a target. The library is imported when the first case runs."""
+
+import importlib
+import pprint
+from pathlib import Path
+from typing import Any
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.outcome import Outcome
+from kvcheck.errors import Unsupported, UsageError, described
+from kvcheck.models.catalogue import AnyModel
+from kvcheck.targets.serving.client import Server
+from kvcheck.targets.serving.protocol import Features, Options
+from kvcheck.targets.serving.reproducer import Script
+from kvcheck.targets.serving.setup import options_of
+from kvcheck.targets.vllm import release
+from kvcheck.targets.vllm.memory import Layer
+from kvcheck.targets.vllm.options import Menu, config_arguments, habits, layers_of, menu_for, wider_kind
+from kvcheck.targets.vllm.transfers import Link
+
+_QUOTED = "host texts memory states images transfers offloading runner executor configuration server"
+"""In the order that a reproducer needs them."""
+_SETUP = """\
+def start():
+    config = configure(**{config})
+    machine = Machine(**{machine})
+    return VllmServer(config, machine, Habits(**{habits}))
+"""
+
+
+class VllmTarget:
+    name = "vllm"
+    examples = 150
+
+    def __init__(self, backend: str = "cpu") -> None:
+        if backend != "cpu":
+            raise UsageError(f"{self.name} runs no kernels, so it has no backend {backend}; see --target openai")
+        self.version = release.installed()
+
+    def options(self, model: AnyModel) -> Menu:
+        return menu_for(model.memory_spec)
+
+    def features(self, model: AnyModel, options: Options) -> Features:
+        drops_requests = options["transfer_fails_one_in"] and options["kv_load_failure_policy"] == "fail"
+        block_size = options["block_size"]
+        return Features(
+            capacity=options["n_ctx"],
+            pool=0 if drops_requests else None,  # the server itself holds that only a failed load may cause that
+            fields=("n", "seed", "salt", "cache", "adapter", "priority", "images"),
+            actions=("reset",),
+            edges=(block_size, block_size, 2 * block_size, min(options["n_batch"], options["n_ctx"])),
+            events=("hits", "preemptions", "restores", "failed transfers", "block copies", "rejected drafts"),
+            image_size=options["image_size"],
+            as_worker=True,
+        )
+
+    def start(self, model: AnyModel, options: Options) -> Server:
+        release.load()
+        from kvcheck.targets.vllm.configuration import configure
+        from kvcheck.targets.vllm.executor import Machine
+        from kvcheck.targets.vllm.server import Habits, VllmServer
+
+        try:
+            config = configure(**_config(model, options))
+            return VllmServer(config, Machine(**_machine(model, options)), Habits(**habits(options)))
+        except Exception as error:
+            if self.version not in release.TESTED and isinstance(error, ImportError | AttributeError | TypeError):
+                raise release.refusal(described(error)[0]) from None
+            if isinstance(error, ValueError):
+                raise Unsupported(f"vLLM refuses the options: {error}") from None
+            raise
+
+    def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
+        release.load()
+        model, options = case.build_model(), options_of(self, case)
+        parts = {"config": _config(model, options), "machine": _machine(model, options), "habits": habits(options)}
+        setup = _SETUP.format(**{name: _written(part) for name, part in parts.items()})
+        modules = [importlib.import_module(f"{__package__}.{name}") for name in _QUOTED.split()]
+        return Script(f"Written for vLLM {self.version}. It needs no GPU.", modules, setup, "start()").write(outcome, folder)
+
+
+def _config(model: AnyModel, options: Options) -> dict[str, Any]:
+    if not options["connector"]:
+        return config_arguments(options, model.memory_spec)
+    module, name, half = _connector(str(options["connector"]))
+    arguments = config_arguments({**options, "offload": half}, model.memory_spec)
+    arguments.get("kv_transfer", {}).update(kv_connector=name, kv_connector_module_path=module)
+    return arguments
+
+
+def _connector(reference: str) -> tuple[str, str, str]:
+    """Its module and name, and which worker's half it needs. `--set` has put the name in lower case."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+    from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import SimpleCPUOffloadConnector
+
+    module, _, wanted = reference.partition(":")
+    try:
+        classes = {name.lower(): (name, each) for name, each in vars(importlib.import_module(module)).items()}
+        name, found = classes[wanted.lower()]
+    except (ImportError, KeyError, ValueError) as error:
+        raise UsageError(f"connector must be an importable module:Class, not {reference!r}: {error!r}") from None
+    for half, base in (("native", OffloadingConnector), ("simple", SimpleCPUOffloadConnector)):
+        if isinstance(found, type) and issubclass(found, base):
+            return module, name, half
+    raise UsageError(
+        f"kvcheck cannot be the worker's half of {name}: it must extend OffloadingConnector or SimpleCPUOffloadConnector"
+    )
+
+
+def _machine(model: AnyModel, options: Options) -> dict[str, Any]:
+    drafter = [("draft", 0)] * (options["draft"] in ("eagle", "draft_model"))
+    return {
+        "layers": [Layer(*layer) for layer in layers_of(model.memory_spec) + drafter],
+        "wider": wider_kind(options),
+        "checkpoint_alignment": options.get("checkpoint_alignment"),
+        "largest_image": options["image_size"],
+        "n_spare_blocks": options["n_spare_blocks"],
+        "n_offloaded": options["n_offloaded"],
+        "link": Link(options["transfer_delay"], options["transfers_in_order"], options["transfer_fails_one_in"]),
+    }
+
+
+def _written(arguments: dict[str, Any]) -> str:
+    return pprint.pformat(arguments, width=100, compact=True, sort_dicts=False).replace("\n", "\n" + " " * 8)
