@@ -23,6 +23,8 @@ def gguf_writer(path: Path, arch: str, dtype: str) -> Iterator[Any]:
     require_dtype(dtype)
     writer = gguf.GGUFWriter(path, arch)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
+    if dtype == "q8_0":
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     try:
         yield writer
         writer.write_header_to_file()
