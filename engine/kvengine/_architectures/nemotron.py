@@ -114,4 +114,4 @@ class NemotronH(Decoder[NemotronHParams]):
         }
 
     def courtesy_keys(self, hp: NemotronHParams, format: Format) -> Mapping[str, Any]:
-        return {} if format == "gguf" else NO_STEP_LIMIT
+        return {"attention.layer_norm_epsilon": hp.eps} if format == "gguf" else NO_STEP_LIMIT

@@ -33,6 +33,8 @@ def read(path: Path) -> Contents:
     if not isinstance(name, str):
         raise ModelError("the GGUF file names no architecture")
     architecture = find_architecture(name)
+    own_names = {written: own for own, written in architecture.gguf_names.items()}
+    tensors = {own_names.get(key, key): tensor for key, tensor in tensors.items()}
     values = {key.removeprefix(f"{name}."): value for key, value in keys.items() if key.startswith(f"{name}.")}
     if (divisors := tensors.get(_DIVISORS)) and math.prod(divisors.shape) <= 4096:
         values[_DIVISORS] = tensors.pop(_DIVISORS).values().ravel().tolist()
@@ -74,4 +76,5 @@ def write(path: Path, contents: Contents, dtype: str, tokenizer: Tokenizer | Non
             # As in llama.cpp's own files, only wide matrices are narrowed.
             is_matrix = weight.role in (Role.PROJECTION, Role.EMBEDDING) and weight.shape[-1] % 32 == 0
             kind = Quant[dtype.upper()] if is_matrix and len(weight.shape) > 1 else Quant.F32
-            writer.add_tensor(weight.name, gguf.quants.quantize(values(weight), kind), raw_dtype=kind)
+            name = architecture.gguf_names.get(weight.name, weight.name)
+            writer.add_tensor(name, gguf.quants.quantize(values(weight), kind), raw_dtype=kind)

@@ -24,6 +24,10 @@ class Architecture(ABC, Generic[P]):
     """Keys that published configs leave to the defaults of their class."""
     llama_cpp_pins: ClassVar[Mapping[str, Any]] = {}
     """Hyperparameters that llama.cpp fixes, whatever the file says. With other values it computes another model."""
+    llama_cpp_prefers: ClassVar[Mapping[str, Any]] = {}
+    """Hyperparameters with which all its builds compute the same model. With other values, only some do."""
+    gguf_names: ClassVar[Mapping[str, str]] = {}
+    """Weights that are written to GGUF under another name than their own. They are read under either."""
     hparams: type[P]
 
     def load_hparams(self, source: Source) -> P:

@@ -6,7 +6,7 @@ LFM2, `window` makes all of them slide.
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from kvengine.ext import Architecture, Block, Chain, Decoder, Format, GatedMLP, HParams, Name, Residual, Rope, register
 
@@ -80,13 +80,13 @@ class Lfm3(_Lfm[Lfm3Params]):
     name = "lfm3"
     hf_type = "lfm3"
     hf_class = "Lfm3ForCausalLM"
+    gguf_names: ClassVar[Mapping[str, str]] = {"token_embd_norm.weight": "output_norm.weight"}
     hparams = Lfm3Params
 
     def attention(self, hp: Lfm3Params, at: Name) -> Block:
         if hp.slides(at.layer):
             return LfmAttention(at, hp, hp.window_rope(), hp.window, gated=hp.gated)
-        n_turning = int(hp.rope_fraction * hp.head_dim // 2)
-        rope = Rope(tuple(rate * (i < n_turning) for i, rate in enumerate(hp.rope().frequencies)))
+        rope = Rope(tuple(rate * (i < hp.n_turning) for i, rate in enumerate(hp.rope().frequencies)))
         return LfmAttention(at, hp, rope, 0, gated=hp.gated)
 
     def after(self, hp: Lfm3Params, at: Name) -> Block:

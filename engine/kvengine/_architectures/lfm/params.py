@@ -61,6 +61,25 @@ class Lfm2Params(LfmParams):
     rope_scaling: str = amend(RopeParams, "rope_scaling", draws=())  # a folder cannot hold it together with a window
 
 
+_DIVISORS = "rope_freqs.weight"
+_STILL = 1e30
+"""llama.cpp turns every pair, and divides each one's rate by a number from the file."""
+
+
+def _gguf_fraction(file: Source) -> Any:
+    divisors = file.values.get(_DIVISORS, [1])
+    if divisors != sorted(divisors) or any(1 != divisor < _STILL / 2 for divisor in divisors):
+        raise ModelError(f"{_DIVISORS} may only stop the slowest pairs from turning")
+    return file.values.get("rope.fraction", divisors.count(1) / len(divisors))
+
+
+def _fraction_keys(hp: "Lfm3Params") -> dict[str, Any]:
+    divisors = [1.0 if i < hp.n_turning else _STILL for i in range(hp.head_dim // 2)]
+    return {"rope.fraction": hp.rope_fraction} | (
+        {_DIVISORS: divisors} if hp.window_layers != hp.attention_layers else {}
+    )
+
+
 @dataclass(frozen=True)
 class Lfm3Params(LfmParams, TwoRopeParams):
     n_layer: int = amend(HParams, "n_layer", 4)
@@ -78,10 +97,21 @@ class Lfm3Params(LfmParams, TwoRopeParams):
         draws=((3,),),
     )
     window: int = amend(LfmParams, "window", 8, low=1, draws=(2, 3, 4, 16))
-    rope_scaling: str = amend(RopeParams, "rope_scaling", choices=("none",), hf=Codec(lambda file: "none"), draws=())
+    rope_scaling: str = amend(
+        RopeParams,
+        "rope_scaling",
+        choices=("none",),
+        gguf=Codec(lambda file: file.values.get("rope.scaling.type", "none")),
+        hf=Codec(lambda file: "none"),
+        draws=(),
+    )
     # The fastest pairs of a full layer's heads turn, at the rates they would have if all did.
     rope_fraction: float = hparam(
-        0.5, gguf="rope.fraction", hf="rope_parameters.full_attention.partial_rotary_factor", absent=1.0, high=1
+        0.5,
+        gguf=Codec(_gguf_fraction, _fraction_keys),
+        hf="rope_parameters.full_attention.partial_rotary_factor",
+        absent=1.0,
+        high=1,
     )
     sandwich: bool = hparam(True, gguf="use_sandwich_norm", hf="use_sandwich_norm", absent=True)
     gated: bool = hparam(True, gguf="use_attention_gate", hf="use_attention_gate", absent=True)
@@ -90,6 +120,10 @@ class Lfm3Params(LfmParams, TwoRopeParams):
         super().check()
         if not set(self.window_layers) <= set(self.attention_layers):
             raise ModelError(f"window_layers must be among attention_layers {list(self.attention_layers)}")
+
+    @property
+    def n_turning(self) -> int:
+        return int(self.rope_fraction * self.head_dim // 2)
 
     def slides(self, layer: int) -> bool:
         return layer in self.window_layers

@@ -1,7 +1,7 @@
 """Qwen3-Next: layers with a gated delta rule, and gated, partly rotated attention after every few."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from kvengine.ext import (
     Block,
@@ -57,6 +57,8 @@ class Qwen3Next(Decoder[Qwen3NextParams]):
     name = "qwen3next"
     hf_type = "qwen3_next"
     hf_class = "Qwen3NextForCausalLM"
+    # Newer builds add `eps` to the squared length of a query or a key, where transformers always adds 1e-6.
+    llama_cpp_prefers: ClassVar[Mapping[str, Any]] = {"eps": 1e-6}
     hparams = Qwen3NextParams
 
     def layer(self, hp: Qwen3NextParams, at: Name) -> Block:
