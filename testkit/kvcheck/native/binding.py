@@ -58,6 +58,8 @@ class Library:
         if not hasattr(self._lib, "llama_get_memory"):
             raise UsageError(f"{build.library} is older than the llama_memory interface, which kvcheck drives")
         self.errors: list[str] = []
+        self.log: list[str] | None = None
+        """Every message, while this is a list."""
         self._log = self.ffi.callback("void(int, const char *, void *)", self._on_log)
         self.llama_log_set(self.ffi.cast("void *", cast(Any, self._log)), ffi.NULL)
         _load_backends(build)
@@ -72,6 +74,8 @@ class Library:
         return next(iter(self.errors), "")
 
     def _on_log(self, level: int, text: Any, user_data: Any) -> None:
+        if self.log is not None:
+            self.log.append(self.ffi.string(text).decode(errors="replace"))
         if level == _LOG_ERROR:
             self.errors.append(self.ffi.string(text).decode(errors="replace").strip())
 

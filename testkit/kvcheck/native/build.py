@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,9 +26,13 @@ class Build:
     header: Path
 
     def ggml(self, name: str) -> Path:
-        """One of ggml's libraries, whose version need not be libllama's."""
-        pattern = re.sub(r"[.\d]+$|(\.\d+)+(?=\.)", "", self.library.name).replace("llama", name)
-        return min(self.library.parent.glob(f"{pattern}*"), default=self.library.with_name(pattern))
+        """Where to look up the functions of one of ggml's libraries.
+
+        Outside Windows a lookup goes on into a library's dependencies. That finds the very copy that libllama uses,
+        whatever its version.
+        """
+        is_dll = self.library.suffix == ".dll"
+        return self.library.with_name(self.library.name.replace("llama", name)) if is_dll else self.library
 
 
 def default_build() -> Build | None:
@@ -61,11 +64,11 @@ def find_build(lib: str | os.PathLike[str] | None = None) -> Build:
 
 
 def _header_of(library: Path) -> Path | None:
-    header = _first(library.parent / folder / "llama.h" for folder in (*_cmake_sources(library), *_HEADER_FOLDERS))
+    header = _first(library.parent / folder / "llama.h" for folder in (*cmake_sources(library), *_HEADER_FOLDERS))
     return header and header.resolve()
 
 
-def _cmake_sources(library: Path) -> list[str]:
+def cmake_sources(library: Path) -> list[str]:
     """A build folder can be anywhere, but its CMake cache says where the sources are."""
     cache = _first(folder / "CMakeCache.txt" for folder in library.parents[:3])
     lines = cache.read_text(encoding="utf-8", errors="replace").splitlines() if cache else []
