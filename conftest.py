@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,8 @@ pytest_plugins = ["pytester"]
 
 MODULES = {"transformers": ("transformers", "torch"), "mlx-lm": ("mlx_lm",), "cupy": ("cupy",)}
 PROGRAMS = {"cc": "cc", "graphviz": "dot", "chromium": "chromium"}
+NEWEST = "newest-llama.cpp"
+NEWEST_PREFIX = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvcheck/llama-cpp-python-0.3.38")
 
 
 def pytest_addoption(parser):
@@ -23,7 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    names = ", ".join(("llama.cpp", "cuda", "hub", *MODULES, *PROGRAMS))
+    names = ", ".join(("llama.cpp", NEWEST, "cuda", "hub", *MODULES, *PROGRAMS))
     config.addinivalue_line("markers", f"needs(*names): needs one or more of {names}")
 
 
@@ -37,6 +40,8 @@ def why_missing(name):
         return absent and f"{absent[0]} is not installed"
     if name in PROGRAMS:
         return shutil.which(PROGRAMS[name]) is None and f"{PROGRAMS[name]} is not on PATH"
+    if name == NEWEST:
+        return not NEWEST_PREFIX.is_dir() and "run ci/install-newest-llama-cpp"
     if name == "hub":
         return not os.environ.get("KVCHECK_DOWNLOADS") and "set KVCHECK_DOWNLOADS=1 to download real models"
     try:
@@ -53,6 +58,12 @@ def pytest_runtest_setup(item):
     for name in (name for mark in item.iter_markers("needs") for name in mark.args):
         if reason := why_missing(name):
             (pytest.fail if name in item.config.getoption("--require") else pytest.skip)(f"needs {name}: {reason}")
+
+
+@pytest.fixture(scope="session")
+def newest_llama_cpp():
+    """Its prefix. Load it only in another process: this one may hold the pinned build, whose symbols it would take."""
+    return NEWEST_PREFIX
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.needs("cuda"))])

@@ -7,10 +7,16 @@ import pytest
 import kvcheck
 import kvengine
 from kvcheck.commands import call
+from kvcheck.generate.choices import SeededChoices
+from kvcheck.generate.memory_cases import draw_setup
+from kvcheck.generate.recipe import Recipe
 from kvcheck.models import catalogue, long_tail
 from kvcheck.models.gguf import model as gguf_model
-from kvcheck.models.gguf.header import read_gguf_header
+from kvcheck.models.gguf.header import Header, read_gguf_header
+from kvcheck.models.gguf.mend import mended
 from kvcheck.models.hf import library as hf_library
+from kvcheck.native.binding import Library, read_header
+from kvcheck.native.build import find_build
 from kvengine import ModelError
 from kvengine.ext import Window, architectures
 from tests.damage import is_refused, little_memory, mutated, odd_gguf_keys
@@ -146,7 +152,9 @@ def test_a_real_file_is_opened_with_the_window_and_the_rounding_that_it_has(tmp_
     [
         ("olmo", {"blok_count": 3}, "Did you mean block_count"),
         ("olmo", {"feed_forward_length": "wide"}, "must be a whole number"),
-        ("olmo", {"n_head_kv": 3}, "llama.cpp does not run this olmo"),  # it aborts
+        ("olmo", {"n_head_kv": 3}, "does not run this olmo: .*GGML_ASSERT.*--set can change: .*epsilon"),  # it aborts
+        ("olmo", {"widen": 0}, "widen must be a whole number from 1"),
+        ("olmo", {"feed_forward_length": 0}, r"tensor blk.0.ffn_\w+.weight would have the shape .*key for its size"),
         ("modern-bert", {}, "it is an encoder"),
     ],
 )
@@ -164,3 +172,94 @@ def test_a_build_is_a_value_that_needs_no_environment_variable(monkeypatch, tmp_
         '{"arch": "command-r", "ops": [{"op": "decode", "tokens": {"0": [1]}}]}'
     )
     assert kvcheck.replay(path, "llama.cpp", lib=lib).tally.n_decodes == 3
+
+
+@pytest.mark.parametrize(
+    ("error", "metadata", "types"),
+    [
+        ("key not found in model: new.mixer.norm_epsilon", {"mixer.norm_epsilon": 1e-5}, {}),
+        ("array key not found in model: new.mixer.types", {"mixer.types": [1, 1]}, {}),
+        ("key new.mixer.gain has wrong type u32 but expected type f32", {}, {"mixer.gain": "f32"}),
+        ("new.mixer.primes has wrong array element type i32", {}, {"mixer.primes": "u64"}),
+    ],
+)
+def test_a_key_that_nobody_has_seen_gets_a_value_and_a_type(error, metadata, types):
+    sizes = {"block_count": 2, "embedding_length": 64}
+    assert mended(Header("new", sizes, {}), f"error: {error}", ()) == Header("new", sizes | metadata, {}, types)
+
+
+@needs_llama_cpp
+def test_a_file_that_llama_cpp_saved_is_opened_and_shrunk(tiny_model_path, tmp_path):
+    """It has every key, with a zero or an empty list for those of other architectures."""
+    lib = Library(build := find_build(), read_header(build.header))
+    loaded = lib.llama_model_load_from_file(bytes(tiny_model_path("qwen3")), lib.llama_model_default_params())
+    lib.llama_model_save_to_file(loaded, bytes(path := tmp_path / "saved.gguf"))
+    lib.llama_model_free(loaded)
+    assert [] in kvengine.ext.read_gguf_header(path).keys.values()
+    for settings in ({"path": path}, {"like": path}):
+        layers = catalogue.build_model("qwen3", settings, build).memory_spec.attention
+        assert [(layer.key_width, layer.value_width) for layer in layers] == [(16, 16)] * 2
+
+
+@needs_llama_cpp
+def test_a_variant_that_the_engine_lacks_is_left_to_llama_cpp(tmp_path):
+    experts = {"expert_count": 2}
+    gguf_model.TinyGgufModel.named("llama", 0, experts).save(path := tmp_path / "mixtral.gguf")
+    with pytest.raises(ModelError, match="ffn_"):
+        catalogue.open_model(path)
+    assert isinstance(catalogue.open_model(path, find_build()), gguf_model.GgufFile)
+
+
+@needs_llama_cpp
+def test_a_split_file_is_checked_from_any_of_its_parts(tmp_path):
+    catalogue.build_model("olmo2", {"format": "gguf"}).save(whole := tmp_path / "whole.gguf")
+    reader = gguf.GGUFReader(whole)
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "olmo2", split_max_tensors=len(reader.tensors) - 4)
+    for name, field in reader.fields.items():
+        if name.startswith(("olmo2.", "tokenizer.")):
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    last = tmp_path / "m-00002-of-00002.gguf"
+    assert read_gguf_header(last) == read_gguf_header(whole)
+    case = kvcheck.Case("olmo2", (kvcheck.Decode((kvcheck.Feed((0,), (1, 2, 3)),)),), {"path": str(last)})
+    outcome = kvcheck.run_case(kvcheck.load_target("llama.cpp"), case)
+    assert (outcome.failure, outcome.unsupported) == (None, None)
+    last.unlink()
+    with pytest.raises(ModelError, match=r"m-00002-of-00002.gguf: No such file"):
+        read_gguf_header(tmp_path / "m-00001-of-00002.gguf")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("arch", ["llama", "deepseek2", "glm-dsa"])
+def test_a_q8_0_cache_that_is_asked_for_gets_heads_that_can_take_it(arch):
+    target = kvcheck.load_target("llama.cpp")
+    for seed in range(4):
+        case = draw_setup(target, Recipe(arch, {"cache_type": "q8_0"}), SeededChoices(seed))
+        assert case.context.cache_type == "q8_0"
+        target.open(case.build_model(), case.context).close()
+
+
+@pytest.mark.parametrize(("dtype", "version"), [("f16", None), ("q8_0", 2)])
+def test_a_quantised_file_says_which_version_of_quantisation_it_has(dtype, version, tmp_path):
+    kvcheck.tiny_model("llama").save(path := tmp_path / "x.gguf", dtype=dtype)
+    assert kvengine.ext.read_gguf_header(path).keys.get("general.quantization_version") == version
+
+
+def test_an_lfm3_file_with_the_older_name_of_its_last_norm_still_loads(monkeypatch, tmp_path):
+    model = kvcheck.tiny_model("lfm3")
+    keys = model.architecture.file_keys(model.hparams, "gguf")
+    del keys["rope_freqs.weight"]
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model.architecture), "gguf_names", {})
+        patch.setattr(type(model.architecture), "file_keys", lambda *_: keys)
+        model.save(tmp_path / "older.gguf")
+    model.save(tmp_path / "newer.gguf")
+    older, newer = (read_gguf_header(tmp_path / f"{name}.gguf").tensors.keys() for name in ("older", "newer"))
+    assert (older - newer, newer - older) == ({"token_embd_norm.weight"}, {"output_norm.weight", "rope_freqs.weight"})
+    for name in ("older", "newer"):
+        assert kvengine.Model.load(tmp_path / f"{name}.gguf").fingerprint == model.fingerprint

@@ -9,7 +9,7 @@ from kvcheck.errors import UsageError
 from kvcheck.generate.choices import Choices
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.workloads import ALL_EDITS, EDITS, Move, Workloads
-from kvcheck.models.catalogue import hparam_draws
+from kvcheck.models.catalogue import hparam_draws, sizes_for
 from kvcheck.oracle.contract import Reason, judge
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import MOST_SHIFTS
@@ -42,7 +42,10 @@ def draw_setup(target: Target, recipe: Recipe, choices: Choices) -> Case:
     except ModelError:  # the drawn values do not suit the given ones
         model = (case := blank).build_model()
     given = split_settings(recipe.fixed)[1]
-    options = {name: choices.pick(values) for name, values in option_draws(target, model).items()}
+    menu = option_draws(target, model)
+    if sizes := sizes_for(model, {name: v for name, v in given.items() if v not in menu.get(name, [v])}):
+        menu = option_draws(target, (case := replace(case, model={**sizes, **case.model})).build_model())
+    options = {name: choices.pick(values) for name, values in menu.items()}
     try:
         return replace(case, context=ContextOptions(**options | given))
     except OptionError as error:

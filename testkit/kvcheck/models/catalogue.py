@@ -17,6 +17,7 @@ from kvcheck.models.long_tail import LIBRARIES
 from kvcheck.models.names import canonical_name, exact_name, in_long_tail, same_architecture
 from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.models.served import SERVED, ServedModel
+from kvcheck.models.sizes import NEVER_CROSSED, Q8_BLOCK
 from kvcheck.models.tiny import tiny_model
 from kvcheck.models.writing import format_of
 from kvcheck.native.build import Build
@@ -36,6 +37,7 @@ __all__ = [
     "open_model",
     "same_architecture",
     "settings_for",
+    "sizes_for",
 ]
 
 
@@ -93,6 +95,17 @@ def hparam_draws(model: AnyModel) -> Mapping[str, tuple[Any, ...]]:
     return type(model.hparams).draws() if isinstance(model, Model) else getattr(model, "draws", {})
 
 
+def sizes_for(model: AnyModel, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings with which a tiny model takes these context options, which it does not take as it is."""
+    draws, needed = hparam_draws(model), getattr(model, "options", {})
+    wanted = (
+        {"head_dim": Q8_BLOCK, "widen": draws.get("widen", (1,))[-1]} if options.get("cache_type") == "q8_0" else {}
+    )
+    if options.keys() & needed.keys():
+        wanted["index_topk"] = NEVER_CROSSED
+    return {name: value for name, value in wanted.items() if name in draws}
+
+
 class _EitherFormat:
     """A long-tail name with no format. It is the default one's model, until it is saved in the other."""
 
@@ -132,7 +145,11 @@ def _opened(path: Path, modified: int, build: Build | None) -> AnyModel:
     with contextlib.suppress(ModelError, OSError):  # the engine has its own words for a file that it cannot read
         arch = read_config(path)["model_type"] if path.is_dir() else read_gguf_header(path).arch
     if arch is None or exact_name(arch):
-        return Model.load(path)
+        try:
+            return Model.load(path)
+        except ModelError:
+            if arch is None or build is None or path.is_dir():  # else it may be a variant that llama.cpp computes
+                raise
     return HfFolder(path) if path.is_dir() else GgufFile(path, build)
 
 

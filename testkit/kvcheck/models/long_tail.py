@@ -28,7 +28,7 @@ TailModel = ShrunkHfModel | TinyGgufModel
 def installed(model_format: str, build: Build | None = None) -> tuple[str, ...]:
     if model_format == "hf":
         return hf_library.causal_types()
-    return gguf_library.causal_architectures(build) if (build := build or default_build()) else ()
+    return gguf_library.causal_architectures(build, recorded("gguf")) if (build := build or default_build()) else ()
 
 
 def spelling(name: str, among: Iterable[str]) -> str | None:

@@ -10,8 +10,8 @@ class AnyModel(Protocol):
     """A `kvengine.Model` is one, and the only kind that the exact oracle judges.
 
     One that was read from a file has its `path`. Another kind may also have `unfit`, the reason why it cannot be
-    judged; `rounding`, the narrowest number format that its activations pass through; and `draws`, the settings that
-    are worth varying.
+    judged; `rounding`, the narrowest number format that its activations pass through; `draws`, the settings that are
+    worth varying; `options`, the context options without which it cannot be judged; and llama.cpp's `memory_classes`.
     """
 
     @property

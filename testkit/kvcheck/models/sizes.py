@@ -14,6 +14,15 @@ ROPE_THRESHOLD = 64
 N_POSITIONS = 512
 """The length of a table of positions."""
 N_EXPERT = 2
+TOP_K = 8
+"""The keys that sparse attention selects."""
+BLOCK = 4
+"""The tokens that it selects or compresses as one."""
+NEVER_CROSSED = 2048
+"""More keys than a sequence of a drawn case holds."""
+Q8_BLOCK = 32
+N_INDEXER_HEAD = 32
+"""A key's score is a sum of rectified terms, one a head. With few, scores tie at zero, and the cells' order decides."""
 MOST_LAYERS = 1024
 """In a model that is read, or shrunk. Both work layer by layer, so this is checked first."""
 SOME_ROPE = Rope((1.0,))

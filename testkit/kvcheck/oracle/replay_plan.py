@@ -130,7 +130,8 @@ def plain_options(case: Case, ops: Sequence[Operation] = (), n_held: int = 0) ->
     n_cells = n_held + sum(len(op.feeds[0].tokens) for op in ops if isinstance(op, Decode))
     share = case.context.n_ctx // (1 if case.context.kv_unified else case.context.n_seq_max)
     n_ctx = max(share, -(-n_cells // _CELLS) * _CELLS, _CELLS)
-    return ContextOptions(n_ctx=n_ctx, n_seq_max=1, n_ubatch=512, swa_full=True)
+    needed = getattr(case.build_model(), "options", {})
+    return ContextOptions(n_ctx=n_ctx, n_seq_max=1, n_ubatch=512, swa_full=True, **needed)
 
 
 def decode_of(run: Sequence[Entry]) -> Decode:

@@ -7,8 +7,10 @@ import sys
 import pytest
 
 import kvcheck
+from kvcheck.models import catalogue, long_tail
 from kvcheck.native.binding import read_header
 from kvcheck.native.build import Build, find_build
+from kvcheck.native.names import architecture_names, key_names
 from kvcheck.native.version import build_version
 
 SITE = "lib/python3.12/site-packages"
@@ -98,6 +100,9 @@ def test_a_missing_or_unusable_build_says_what_is_wrong(root, files, given, mess
         kvcheck.load_target("llama.cpp", lib=given and root / given)
 
 
+ARCHIVE = "set(LLAMA_VERSION      1.0.0-dev)\nset(LLAMA_BUILD_COMMIT unknown)\nset(LLAMA_BUILD_NUMBER 0)\n"
+
+
 def cmake(number):
     return f"set(LLAMA_BUILD_COMMIT 3c585b3)\nset(LLAMA_BUILD_NUMBER {number})\n"
 
@@ -119,7 +124,10 @@ def cmake(number):
         ),
         ("build/bin", {"build/llama-config.cmake": cmake(1)}, "commit-3c585b3"),
         ("llama_cpp/lib", {"llama_cpp_python-0.3.24.dist-info/METADATA": ""}, "llama-cpp-python-0.3.24"),
-        ("lib", {}, "unknown"),
+        ("llama.cpp-b7005/build/bin", {"llama.cpp-b7005/build/llama-config.cmake": ARCHIVE}, "7005"),
+        ("out/bin", {"out/CMakeCache.txt": f"llama.cpp_SOURCE_DIR:STATIC=/llama.cpp-{'3c58' * 10}"}, "commit-3c583c5"),
+        ("build/bin", {"build/llama-config.cmake": ARCHIVE}, "1.0.0-dev-sha256-e3b0c442"),
+        ("lib", {"lib/libllama.so": "abc"}, "sha256-ba7816bf"),
     ],
 )
 def test_the_version_comes_from_the_files_around_the_library(root, library, files, version):
@@ -131,6 +139,28 @@ def test_the_version_can_come_from_the_name_of_the_library(root):
     put(root, {"lib/libllama.so.0.0.7004": ""})
     (root / "lib/libllama.so").symlink_to("libllama.so.0.0.7004")
     assert build_version(root / "lib/libllama.so") == "7004"
+
+
+def test_windows_has_ggml_in_libraries_of_its_own(root):
+    assert Build(root / "llama.dll", root / "llama.h").ggml("ggml-base") == root / "ggml-base.dll"
+
+
+@pytest.mark.needs("llama.cpp")
+def test_lib_can_be_a_library_whose_version_is_not_ggmls():
+    build = find_build(find_build().library)
+    assert not build.library.with_name(build.library.name.replace("llama", "ggml-base")).exists()
+    assert catalogue.build_model("starcoder2", {"format": "gguf"}, build).rounding == "f16"  # ggml names the ops
+
+
+@pytest.mark.needs("llama.cpp")
+def test_the_build_lists_its_architectures_and_its_keys():
+    assert {"llama", "gpt-oss", "bert"} < architecture_names(find_build())
+    assert {"block_count", "attention.indexer.top_k"} < key_names(find_build())
+
+
+def test_a_build_that_lists_no_architectures_is_searched_for_the_recorded_ones(root):
+    put(root, {"lib/libllama.so": "olmo2\0bert\0", "include/llama.h": ""})
+    assert long_tail.installed("gguf", find_build(root)) == ("olmo2",)
 
 
 def test_a_web_address_in_a_string_does_not_start_a_comment(root):

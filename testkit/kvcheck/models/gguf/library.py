@@ -3,49 +3,105 @@
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
+from kvcheck.models.gguf.header import Header
 from kvcheck.models.gguf.recipes import NOT_CAUSAL
 from kvcheck.native.build import Build
+from kvcheck.native.names import architecture_names
 from kvengine import ModelError
 
 HOW_TO_GET = "pass --lib with a llama.cpp build, or set $KVCHECK_LLAMA_CPP"
 _SECONDS = 120
 
 
-@functools.cache
-def causal_architectures(build: Build) -> tuple[str, ...]:
-    """`llama.h` has no list of architectures. So take the `gguf` package's names that the library holds."""
-    import gguf
+@dataclass(frozen=True)
+class Observed:
+    """How llama.cpp runs a model, whatever its metadata says."""
 
-    code = build.library.read_bytes()
-    names = set(gguf.MODEL_ARCH_NAMES.values()) - NOT_CAUSAL.keys()
-    return tuple(sorted(name for name in names if name.encode() + b"\0" in code))
+    window: int
+    ops: Sequence[str]
+    classes: Sequence[str]
+    """Those of its memory that write to the log, such as `kv_cache_dsa`."""
+    attention: Sequence[int]
+    """The layers that read cached keys."""
+    states: Sequence[int]
 
 
-def ask_llama_cpp(build: Build, arch: str, request: Mapping[str, Any]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Fit:
+    header: Header | None
+    absent: Sequence[str] = ()
+    """Tensors that llama.cpp looked for, and loads the model without."""
+    observed: Observed | None = None
+    failure: str = ""
+
+
+def causal_architectures(build: Build, recorded: Collection[str]) -> tuple[str, ...]:
+    """A build that does not list its architectures is searched for the `recorded` ones."""
+    if not (names := architecture_names(build)):
+        code = build.library.read_bytes()
+        names = frozenset(name for name in recorded if name.encode() + b"\0" in code)
+    return tuple(sorted(names - NOT_CAUSAL.keys()))
+
+
+def observe(build: Build, arch: str, path: Path) -> Observed:
+    if (fit := _ask(build, path)).observed is None:
+        raise ModelError(f"llama.cpp does not run this {arch}: {fit.failure}")
+    return fit.observed
+
+
+def complete(build: Build, header: Header) -> tuple[Header, Observed]:
+    """With the keys and the tensors that llama.cpp needs. It often loads a model without some, and then crashes."""
+    tensors = {name: shape if all(shape) else (1,) for name, shape in header.tensors.items()}
+    return _completed(build, json.dumps(asdict(replace(header, tensors=tensors))))
+
+
+@functools.lru_cache(maxsize=64)
+def _completed(build: Build, frozen: str) -> tuple[Header, Observed]:
+    header = Header.of(json.loads(frozen))
+    with tempfile.TemporaryDirectory() as scratch:  # made here, since an abort cleans nothing up
+        fit = _ask(build, path := Path(scratch, "model.gguf"), header, optional="indexer")
+        if fit.failure and fit.absent and (fuller := _ask(build, path, fit.header, optional="")).observed:
+            fit = fuller
+    if fit.header and fit.observed:
+        return fit.header, fit.observed
+    raise ModelError(f"llama.cpp does not run this {header.arch}: {fit.failure}{_suspects(header, fit)}")
+
+
+def _suspects(given: Header, fit: Fit) -> str:
+    added = (
+        {key: value for key, value in fit.header.metadata.items() if key not in given.metadata} if fit.header else {}
+    )
+    listed = ", ".join(f"{key}={value}" for key, value in added.items())
+    return listed and f". It asked for these keys, which --set can change: {listed}"
+
+
+def _ask(build: Build, path: Path, header: Header | None = None, optional: str = "") -> Fit:
     """In a process of its own: see `fit.py`."""
     environment = {**os.environ, "GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    with tempfile.TemporaryDirectory() as scratch:  # made here, since an abort cleans nothing up
-        try:
-            done = subprocess.run(
-                [sys.executable, "-P", "-m", "kvcheck.models.gguf.fit", build.library, build.header],
-                input=json.dumps({**request, "scratch": scratch}),
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                env=environment,
-                timeout=_SECONDS,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            raise ModelError(f"llama.cpp did not run this {arch} within {_SECONDS} seconds") from None
-    if done.returncode:
-        cause = next(reversed(done.stderr.strip().splitlines()), f"it ended with status {done.returncode}")
-        raise ModelError(f"llama.cpp does not run this {arch}: {cause}")
-    answer: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
-    return answer
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "kvcheck.models.gguf.fit", build.library, build.header],
+            input=json.dumps({"path": str(path), "header": header and asdict(header), "optional": optional}),
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=environment,
+            timeout=_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return Fit(None, failure=f"it takes more than {_SECONDS} seconds")
+    last = json.loads(next(reversed(done.stdout.splitlines()), "{}"))
+    fitted, absent = last.get("header") and Header.of(last["header"]), last.get("absent", ())
+    if not done.returncode:
+        return Fit(fitted, absent, Observed(**last["observed"]))
+    ending = signal.strsignal(-done.returncode) if done.returncode < 0 else f"it ends with status {done.returncode}"
+    return Fit(fitted, absent, failure=next(reversed(done.stderr.strip().splitlines()), str(ending)))

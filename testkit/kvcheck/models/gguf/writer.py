@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 from kvcheck.models.gguf.header import Header
 from kvcheck.models.sizes import require_tiny
@@ -13,6 +14,13 @@ from kvengine.ext import OUTPUT_GAIN, HostArray, Role, Shape, Weight, add_to_ggu
 
 _ALWAYS_F32 = re.compile(r"norm|conv|gate_inp|position_embd|ssm_(a|d|x|dt)\b|_mix_|altup|laurel|\.bias")
 """llama.cpp uses these in ops that take nothing else, or its own quantiser leaves them alone."""
+_TYPES: dict[str, tuple[type, str]] = {
+    **{f"u{bits}": (int, f"UINT{bits}") for bits in (8, 16, 32, 64)},
+    **{f"i{bits}": (int, f"INT{bits}") for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": (float, f"FLOAT{bits}") for bits in (32, 64)},
+    "bool": (bool, "BOOL"),
+    "str": (str, "STRING"),
+}
 
 
 def write_gguf(path: Path, header: Header, seed: int, dtype: str = "f32") -> None:
@@ -23,9 +31,12 @@ def write_gguf(path: Path, header: Header, seed: int, dtype: str = "f32") -> Non
     head = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
     with gguf_writer(path, header.arch, dtype) as writer:
         for key, value in header.metadata.items():
-            unsigned = type(value) is int and value >= 0
-            kind = gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key if key.startswith("xielu.") else f"{header.arch}.{key}", value, kind)
+            name = key if key.startswith("xielu.") else f"{header.arch}.{key}"
+            cast, kind = _TYPES[header.types.get(key) or _usual_type(value)]
+            if isinstance(value, list):
+                writer.add_key_value(name, list(map(cast, value)), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType[kind])
+            else:
+                writer.add_key_value(name, cast(value), gguf.GGUFValueType[kind])
         add_to_gguf(writer, tokenizer)
         for name, shape in header.tensors.items():
             array = _values(name, shape, seed, _embedding_scale(header))
@@ -33,6 +44,15 @@ def write_gguf(path: Path, header: Header, seed: int, dtype: str = "f32") -> Non
             narrow = len(shape) > 1 and shape[-1] % 32 == 0 and not _ALWAYS_F32.search(name)
             quant = gguf.GGMLQuantizationType[dtype.upper() if narrow else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(array, quant), raw_dtype=quant)
+
+
+def _usual_type(value: Any) -> str:
+    items = value if isinstance(value, list) else [value]
+    if type(items[0]) is not int:
+        return {bool: "bool", str: "str"}.get(type(items[0]), "f32")
+    if min(items) < -(2**31) or max(items) >= 2 ** (31 if items is value else 32):
+        return "i64" if min(items) < 0 else "u64"
+    return "i32" if items is value or value < 0 else "u32"
 
 
 def _embedding_scale(header: Header) -> float:

@@ -10,8 +10,12 @@ from kvcheck.targets.protocol import Rule
 from kvengine import Model
 
 
+def _compressed(history: History) -> bool:
+    return "kv_cache_dsv4" in getattr(history.model, "memory_classes", ())
+
+
 def _one_stream(history: History) -> bool:
-    return history.options.kv_unified or len(history.seqs) == 1
+    return (history.options.kv_unified and not _compressed(history)) or len(history.seqs) == 1
 
 
 def _unknown_seq(history: History, op: Operation) -> bool:

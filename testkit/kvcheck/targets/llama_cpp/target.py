@@ -10,6 +10,7 @@ from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.models.catalogue import AnyModel
+from kvcheck.models.gguf.model import GgufFile
 from kvcheck.native.binding import Library, read_header
 from kvcheck.native.build import find_build
 from kvcheck.native.version import build_version
@@ -61,6 +62,7 @@ class LlamaCppTarget:
             menu["n_rollback"] = (0, 0, 0, 3)
         if self.backend == "cuda":
             menu["n_gpu_layers"] = (None, None, 1)
+        menu |= {name: (value,) for name, value in getattr(model, "options", {}).items()}
         return Capabilities(
             ops=self._interface.ops,
             options={name: values for name, values in menu.items() if self._interface.has_option(name)},
@@ -77,11 +79,15 @@ class LlamaCppTarget:
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
-        for name, value in pins_of(model).items():
-            if isinstance(model, Model) and getattr(model.hparams, name) != value:
-                raise Unsupported(f"llama.cpp takes {name} to be {value}, whatever the model says")
+        if isinstance(model, Model):
+            for name, value in model.architecture.llama_cpp_pins.items():
+                if getattr(model.hparams, name) != value:
+                    raise Unsupported(f"llama.cpp takes {name} to be {value}, whatever the model says")
         if options.cache_type == "q8_0" and not _quantisable(model):
             raise Unsupported("llama.cpp quantises a cache in blocks of 32, which do not divide this model's heads")
+        for name, value in getattr(model, "options", {}).items():
+            if getattr(options, name) != value:
+                raise Unsupported(f"this {model.arch} selects among its keys, which needs {name}={value} to be judged")
         fields = self._interface.context_fields(options)
         return LlamaCppSession(self._library, self._loaded(model, self._offloaded(options)), model.n_vocab, fields)
 
@@ -115,7 +121,8 @@ class LlamaCppTarget:
                 params.use_mmap = False
             lib.errors.clear()
             with tempfile.TemporaryDirectory() as folder:
-                model.save(path := Path(folder, "model.gguf"))
+                if not (path := isinstance(model, GgufFile) and model.path):
+                    model.save(path := Path(folder, "model.gguf"))
                 loaded = lib.llama_model_load_from_file(bytes(path), params)
             if not loaded:
                 raise Unsupported(f"llama.cpp does not load this {model.arch}: {lib.first_error}")
@@ -130,7 +137,9 @@ def arithmetic_of(model: AnyModel, flash_attn: bool, backend: str) -> Arithmetic
 
 
 def pins_of(model: AnyModel) -> Mapping[str, Any]:
-    return model.architecture.llama_cpp_pins if isinstance(model, Model) else {}
+    if not isinstance(model, Model):
+        return {}
+    return {**model.architecture.llama_cpp_prefers, **model.architecture.llama_cpp_pins}
 
 
 def _quantisable(model: AnyModel) -> bool:
