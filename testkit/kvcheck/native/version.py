@@ -1,4 +1,4 @@
-"""Naming a build without loading it. No call of `llama.h` tells one build from the next, so the files around the library must."""
+"""Naming a build without loading it. No call of `llama.h` tells builds apart, so the files around the library must."""
 
 import hashlib
 import re
