@@ -47,6 +47,7 @@ class Traffic:
         usual: list[Callable[[], Ops]] = [self._ask] * 5 + [self._chat]
         special = [self._crowd, self._interrupt, self._fill, *(getattr(self, f"_{name}") for name in features.actions)]
         special += [self._fork] * ("n" in features.fields and features.n_slots > 1)
+        usual += [self._burst] * (setup.pick((12, 12, 3, 0)) if features.as_worker else 0)  # a request is cheap there
         self._moves = usual + [move for move in special if setup.one_in(2)]
         self._images = self._image_places(setup) if "images" in self._fields else []
         self._ids = request_ids()
@@ -87,6 +88,13 @@ class Traffic:
         """Requests that grow side by side, until they may not fit together."""
         yield from self._growing()
         yield Wait()
+
+    def _burst(self) -> Ops:
+        """More requests than can run together. The next move may meet the last of them."""
+        for _ in range(self._choices.pick((4, 8, 12, 17))):
+            prompt = self._prompt()
+            yield self._request(self._fresh(self._scale) if prompt.after and self._open else prompt)
+        yield Wait(1 + self._choices.below(8)) if self._choices.one_in(2) else Wait()
 
     def _interrupt(self) -> Ops:
         """An abort in the queue, during a prefill, among tokens, or after a preemption."""

@@ -1,7 +1,6 @@
 """What vLLM's engine core takes for its workers: it declares the layers, and hands each step to the runner."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -93,12 +92,12 @@ class Executor:
         self.runner = Runner(config, cache.kv_cache_groups, self._layers, self._texts, self.memory, self.connector)
         self.take_draft_token_ids = self.runner.take_draft_token_ids
 
-    def execute_model(self, output: Any, non_block: bool) -> Future[Any]:
+    def execute_model(self, output: Any, non_block: bool) -> "_Future":
         """Steps run in order on one stream, so to run each at once is to run it as the device might."""
-        self._result = _Result(self.runner.execute(output), self.connector, self.memory.step)
+        self._result = _Future(self.runner.execute(output), self.connector, self.memory.step)
         return self._result
 
-    def sample_tokens(self, grammar: None, non_block: bool) -> Future[Any]:
+    def sample_tokens(self, grammar: None, non_block: bool) -> "_Future":
         return self._result
 
     def _nothing(self, *arguments: Any) -> list[Any]:
@@ -108,12 +107,12 @@ class Executor:
     init_kv_output_aggregator = get_kv_connector_handshake_metadata = _nothing
 
 
-class _Result(Future[Any]):
-    def __init__(self, output: Any, connector: Connector, step: int) -> None:
-        super().__init__()
-        self._connector, self._step = connector, step
-        self.set_result(output)
+@dataclass
+class _Future:
+    output: Any
+    connector: Connector
+    step: int
 
-    def result(self, timeout: float | None = None) -> Any:
-        self._connector.last_awaited = self._step
-        return super().result()
+    def result(self) -> Any:
+        self.connector.last_awaited = self.step
+        return self.output

@@ -18,8 +18,14 @@ class Layer(NamedTuple):
     size: int = 0
     """That of its window."""
 
+    def first_seen(self, position: int) -> int:
+        if self.kind == "window":
+            return max(position - self.size + 1, 0)
+        return position - position % self.size if self.kind == "chunked" else 0
 
-class Lane(NamedTuple):
+
+@dataclass(frozen=True, eq=False)
+class Lane:
     """The layers of one kind in one group. They all hold the same marks."""
 
     group: int
@@ -56,19 +62,13 @@ class Row:
     n_tokens: int = 0
     n_drafts: int = 0
     n_sampled: int = 0
+    stop: int = 0
+    n_kept: int = 0
+    """How many tokens are computed once the step has dropped its rejected drafts."""
     n_proposed: int = 0
     column: int = 0
     """Where in the table its recurrent state is."""
     n_accepted: int = 1
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.n_tokens
-
-    @property
-    def n_kept(self) -> int:
-        """How many tokens are computed once the step has dropped its rejected drafts."""
-        return self.stop - self.n_drafts + max(self.n_sampled - 1, 0)
 
     def computed(self) -> list[Slot]:
         """For each of the step's tokens."""
@@ -116,14 +116,14 @@ class Memory:
 
     def attend(self, row: Row, lane: Lane, stop: int, shift: int = 0) -> None:
         """Read all that the step's tokens can see. A slot must hold the mark that is `shift` positions on."""
-        (kind, window), size, marks = lane.layer, lane.block_size, row.text.marks
-        first = {"window": max(row.start - window + 1, 0), "chunked": row.start - row.start % (window or 1)}.get(kind, 0)
-        for edge in range(first - first % size, stop, size):
-            low, high, id = max(first, edge), min(stop, edge + size), row.block(lane, edge // size)
-            found = self.blocks[id].slots(lane, size)[low - edge : high - edge]
-            if found != marks[low + shift : high + shift]:
-                for position, slot in enumerate(found, low):
-                    self.expect(row, lane, id, slot, position, shift)
+        first, size, table = lane.layer.first_seen(row.start), lane.block_size, row.tables[lane.group]
+        slots: list[Slot] = []
+        for id in table[first // size : (stop - 1) // size + 1]:
+            slots += self.blocks[id].slots(lane, size)
+        slots = slots[first % size : first % size + stop - first]
+        if slots != row.text.marks[first + shift : stop + shift]:
+            for position, slot in enumerate(slots, first):
+                self.expect(row, lane, table[position // size], slot, position, shift)
 
     def expect(self, row: Row, lane: Lane, id: int, slot: Slot, position: int, shift: int = 0) -> None:
         if slot == row.text.marks[position + shift]:

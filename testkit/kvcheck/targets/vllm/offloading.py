@@ -8,7 +8,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
 from kvcheck.targets.serving.client import Breach
-from kvcheck.targets.vllm.memory import Memory
+from kvcheck.targets.vllm.memory import Block, Memory
 from kvcheck.targets.vllm.transfers import Link, Transfers
 
 
@@ -55,13 +55,17 @@ class NativeConnector(Connector):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._deferred: dict[int, Any] = {}
+        """Stores, which start a step after they are ordered."""
+        self._as_ordered: dict[int, list[Block]] = {}
         self._loading: dict[int, str] = {}
 
     def _handle_preemptions(self) -> None:
         flushed = self._orders.jobs_to_flush or ()
         self._deferred |= {id: job for id, job in self._orders.store_jobs.items() if id in flushed}
         for id, job in self._deferred.items():
-            self.transfers.start(id, self._pairs(job.src_spec, job.dst_spec), is_store=True, may_fail=True)
+            transfer = self.transfers.start(id, self._pairs(job.src_spec, job.dst_spec), is_store=True, may_fail=True)
+            if id in flushed:  # to tell a store that comes too late from other wrong contents
+                transfer.before = self._as_ordered.get(id, transfer.before)
         self._deferred = {id: job for id, job in self._orders.store_jobs.items() if id not in flushed}
         self.transfers.wait(lambda transfer: transfer.id in flushed)
 
@@ -76,6 +80,10 @@ class NativeConnector(Connector):
                 self._loading[id] = job.req_id
 
     def post_forward(self) -> Any:
+        blocks = self._memory.blocks
+        self._as_ordered = {
+            id: [blocks[each].copy() for each in job.src_spec.block_ids.tolist()] for id, job in self._deferred.items()
+        }
         done, received, failed = OffloadingWorkerMetadata(), set(), set()
         for transfer in self.transfers.poll():
             done.mark_completed(transfer.id, success=not transfer.fails)

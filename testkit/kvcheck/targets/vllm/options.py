@@ -20,10 +20,10 @@ def _opt_in(default: Any, *others: Any) -> tuple[Any, ...]:
 
 _MACHINE: Menu = {
     "n_ctx": _mostly(32, 16, 17, 24, 33, 48, 64, far=(127, 256, 1025), weight=6),
-    "n_seq_max": _mostly(4, 4, 1, 2, 3, far=(16, 64)),
-    "n_batch": _mostly(16, 4, 5, 8, 9, 32, 64, far=(1, 255, 2048)),
+    "n_seq_max": _mostly(8, 8, 16, 16, 4, 3, 2, far=(1, 1, 17, 64)),
+    "n_batch": _mostly(64, 64, 128, 32, 17, 16, 8, 5, far=(1, 4, 255, 2048)),
     "block_size": _mostly(4, 4, 2, 8, far=(1, 3, 16, 16, 64)),
-    "n_spare_blocks": _mostly(8, 0, 1, 2, 4, 16, far=(64, 1023)),
+    "n_spare_blocks": _mostly(16, 32, 8, 4, 2, 0, far=(1, 64, 1023)),
     "max_loras": (2, 1),
     "image_size": (6, 2, 17),
     "draft": (None, None, None, "ngram", "eagle", "draft_model"),
@@ -89,6 +89,7 @@ def menu_for(memory: MemorySpec) -> Menu:
         menu["offload"] = tuple(each for each in menu["offload"] if each != "simple")
     if "state" in kinds:
         menu["checkpoint_alignment"] = (1, 1, None, None, 2)
+        menu["drafts_span_blocks"] = _opt_in(False, True)
         menu["matches_per_block"] = (1, 1, 2, 4)
         menu["enable_mamba_shared_prefix_checkpoint"] = (False, True)
     else:
@@ -101,11 +102,10 @@ def config_arguments(options: Options, memory: MemorySpec) -> dict[str, Any]:
     """For `configure`. Where vLLM would refuse two values together, one gives way."""
     arguments = {"max_model_len": options["n_ctx"], "max_loras": options["max_loras"]}
     arguments |= {"cache": _cache(options, memory), "scheduler": _scheduler(options)}
-    if options["draft"]:
-        n = options["n_draft"]
+    if n := _n_drafts(options):
         by_batch = {"num_speculative_tokens_per_batch_size": [(1, 1, n), (2, 2, n // 2), (3, 2**16, 0)]}
-        arguments["speculative"] = {"method": options["draft"], "num_speculative_tokens": n}
-        arguments["speculative"] |= by_batch if options["dynamic_drafts"] else {}
+        drafts = {"method": options["draft"], "num_speculative_tokens": n}
+        arguments["speculative"] = drafts | by_batch if options["dynamic_drafts"] else drafts
     if options["offload"] and options["enable_prefix_caching"]:
         extra = {name: options[name] for name in (_NATIVE if options["offload"] == "native" else ["lazy_offload"])}
         arguments["kv_transfer"] = {
@@ -136,7 +136,7 @@ def _scheduler(options: Options) -> dict[str, Any]:
     names = (*_SCHEDULER, "disable_chunked_mm_input", "disable_hybrid_kv_cache_manager")
     scheduler = {name: options[name] for name in names if name in options}
     n_seq_max, n_ctx = options["n_seq_max"], options["n_ctx"]
-    fewest = 2 + options["n_draft"] if options["draft"] else 1
+    fewest = 2 + n if (n := _n_drafts(options)) else 1
     if not options["enable_chunked_prefill"]:
         fewest, scheduler["encoder_cache_size"], scheduler["max_num_scheduled_tokens"] = n_ctx + fewest, None, None
     if options.get("disable_chunked_mm_input"):
@@ -147,9 +147,18 @@ def _scheduler(options: Options) -> dict[str, Any]:
     return scheduler | {"max_num_seqs": n_seq_max, "max_num_batched_tokens": n_batch}
 
 
+def _n_drafts(options: Options) -> int:
+    """Real models with states have blocks far longer than their drafts, so to have more is an option of its own."""
+    most = options["n_draft"] if options.get("drafts_span_blocks", True) else options["block_size"] - 1
+    return int(min(options["n_draft"], most)) if options["draft"] else 0
+
+
+def has_draft_layer(options: Options) -> bool:
+    return bool(_n_drafts(options)) and options["draft"] != "ngram"
+
+
 def wider_kind(options: Options) -> str | None:
-    has_drafter = options["draft"] in ("eagle", "draft_model")
-    return None if options.get("wider") == "draft" and not has_drafter else options.get("wider")
+    return None if options.get("wider") == "draft" and not has_draft_layer(options) else options.get("wider")
 
 
 def habits(options: Options) -> dict[str, Any]:

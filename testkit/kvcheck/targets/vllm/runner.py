@@ -30,9 +30,11 @@ class Runner:
         self._rows: dict[str, Row] = {}
         self._encoder, self._dice = Encoder(), random.Random(0)
         self._widths = [group.block_table_width(config, config.model_config.max_model_len) for group in groups]
-        lanes = dict.fromkeys(
-            Lane(i, layers[name], group.block_size) for i, group in enumerate(groups) for name in group.layer_names
-        )
+        lanes = [
+            Lane(i, layer, group.block_size)
+            for i, group in enumerate(groups)
+            for layer in dict.fromkeys(layers[name] for name in group.layer_names)
+        ]
         self._attention = [lane for lane in lanes if lane.layer.kind not in ("state", "draft")]
         self._drafters = [lane for lane in lanes if lane.layer.kind == "draft"]
         self._states = [
@@ -113,6 +115,7 @@ class Runner:
         _require(id in self._rows, "a request runs that the runner does not have")
         row = self._rows[id]
         row.n_tokens, row.n_drafts = n_tokens, len(output.scheduled_spec_decode_tokens.get(id, ()))
+        row.stop = row.start + n_tokens
         n_left = row.n_known - (row.stop - row.n_drafts)
         _require(row.n_tokens > row.n_drafts, "a request has fewer tokens than logits", row)
         _require(n_left >= 0, "a token is scheduled that the runner does not have", row)
@@ -120,6 +123,7 @@ class Runner:
         _require(row.stop <= self._config.model_config.max_model_len, "a position is beyond max_model_len", row)
         most = min(row.n_drafts, row.n_proposed)
         row.n_sampled = 0 if n_left else 1 + (most and min(int(self._dice.random() * (most + 2)), most))
+        row.n_kept = row.stop - row.n_drafts + max(row.n_sampled - 1, 0)
         row.text.grow(row.stop + 1)
         self.counts["rejected drafts"] += row.stop - row.n_kept
         self._encoder.gather(id, row)

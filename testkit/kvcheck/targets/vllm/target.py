@@ -15,7 +15,7 @@ from kvcheck.targets.serving.reproducer import Script
 from kvcheck.targets.serving.setup import options_of
 from kvcheck.targets.vllm import release
 from kvcheck.targets.vllm.memory import Layer
-from kvcheck.targets.vllm.options import Menu, config_arguments, habits, layers_of, menu_for, wider_kind
+from kvcheck.targets.vllm.options import Menu, config_arguments, habits, has_draft_layer, layers_of, menu_for, wider_kind
 from kvcheck.targets.vllm.transfers import Link
 
 _QUOTED = "host texts memory states images transfers offloading runner executor configuration server"
@@ -108,7 +108,7 @@ def _connector(reference: str) -> tuple[str, str, str]:
 
 
 def _machine(model: AnyModel, options: Options) -> dict[str, Any]:
-    drafter = [("draft", 0)] * (options["draft"] in ("eagle", "draft_model"))
+    drafter = [("draft", 0)] * has_draft_layer(options)
     return {
         "layers": [Layer(*layer) for layer in layers_of(model.memory_spec) + drafter],
         "wider": wider_kind(options),

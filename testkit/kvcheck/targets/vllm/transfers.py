@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kvcheck.targets.vllm.memory import Block, Memory
 
 IN_TRANSIT, TORN = "a transfer that has not ended well", "a block that changed while it was transferred"
+LATE = "a block that was reused before its store was flushed"
 RACED = "a load that an earlier step overwrote"
 
 
@@ -58,7 +59,7 @@ class Transfers:
         for transfer in [each for each in self._running if wanted(each)]:
             ahead = [each for each in self._running if each.is_store == transfer.is_store and self._link.in_order]
             for each in ahead[: ahead.index(transfer) + 1] if ahead else [transfer]:
-                self.end(each)
+                self.end(each, flushed=True)
 
     def poll(self) -> list[Transfer]:
         """Those that have ended since the last poll."""
@@ -71,11 +72,12 @@ class Transfers:
         ended, self._ended = self._ended, []
         return ended
 
-    def end(self, transfer: Transfer) -> None:
+    def end(self, transfer: Transfer, *, flushed: bool = False) -> None:
         source, destination = self._ends(transfer.is_store)
         for (src, dst), before in zip(transfer.pairs, transfer.before, strict=True):
             spoilt = IN_TRANSIT if transfer.fails else RACED if dst in transfer.raced else None
-            destination[dst] = Block(spoilt) if spoilt else _unchanged(before, source[src])
+            is_late = flushed and transfer.is_store and self._memory.written_at.get(src) == self._memory.step
+            destination[dst] = Block(spoilt) if spoilt else _unchanged(before, source[src], LATE if is_late else TORN)
         self._running.remove(transfer)
         self._ended.append(transfer)
 
@@ -83,11 +85,11 @@ class Transfers:
         return (self._memory.blocks, self.host) if is_store else (self.host, self._memory.blocks)
 
 
-def _unchanged(before: Block, after: Block) -> Block:
+def _unchanged(before: Block, after: Block, otherwise: str) -> Block:
     if before == after:
         return before
     lanes = {
-        lane: [old if old == new else TORN for old, new in zip(slots, after.slots(lane, len(slots)), strict=True)]
+        lane: [old if old == new else otherwise for old, new in zip(slots, after.slots(lane, len(slots)), strict=True)]
         for lane, slots in before.lanes.items()
     }
-    return Block(TORN, lanes)
+    return Block(otherwise, lanes)
