@@ -1,7 +1,7 @@
 """A small language-model engine with real caches: the usage API. To extend it, see `kvengine.ext`."""
 
 from kvengine._backends.base import Traffic
-from kvengine._batch import Batch
+from kvengine._batch import Batch, Patch
 from kvengine._compare import Difference, first_difference
 from kvengine._context import Blueprint, Context
 from kvengine._errors import (
@@ -37,6 +37,7 @@ __all__ = [
     "Model",
     "ModelError",
     "OptionError",
+    "Patch",
     "Plan",
     "PlanNode",
     "PlanSplit",

@@ -2,9 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from numpy.typing import ArrayLike
 
 from kvengine._errors import InvalidArgument
+
+
+class Patch(NamedTuple):
+    """A piece of an image, which stands in for a token. All of an image's patches have one position."""
+
+    embedding: ArrayLike
+    row: int
+    column: int
 
 
 @dataclass(frozen=True)
@@ -15,9 +25,14 @@ class Batch:
     seqs: Sequence[int | tuple[int, ...]]
     """Each token's sequence, or several that have the same history."""
     positions: Sequence[int | None] | None = None
-    """None continues the sequence. Only an empty sequence is free to start anywhere."""
+    """None continues the sequence. Only an empty sequence is free to start anywhere.
+
+    If the model takes images, a position may skip ahead, and a patch may have the highest one so far.
+    """
     logits: Sequence[bool] | None = None
     """Which tokens return a row of logits. None means all."""
+    patches: Sequence[Patch | None] | None = None
+    """Which tokens are patches. The id of such a token is a placeholder."""
 
     @classmethod
     def of(

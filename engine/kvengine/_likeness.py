@@ -57,7 +57,7 @@ def likeness_of(
 ) -> Likeness:
     architecture, hp = architecture.canonical(hp)
     digest = hashlib.sha256(architecture.name.encode())
-    digest.update(constants(_as_in_gguf(architecture, hp)))
+    digest.update(choices(spec) + constants(_as_in_gguf(architecture, hp)))
     pairs = []
     for layer in spec.attention:
         window = (layer.window.size, layer.window.chunked) if layer.window else (0, 0)
@@ -71,6 +71,12 @@ def likeness_of(
             pairs += _sketch(values[weight.name])
     numbers, sizes = np.array(pairs, np.float64).reshape(-1, 2).T
     return Likeness(digest.digest(), numbers, sizes)
+
+
+def choices(spec: MemorySpec) -> bytes:
+    """The whole numbers that change a model's states, and that no weight shows."""
+    axes = [axis for layer in spec.attention if layer.rope for axis in layer.rope.axes]
+    return np.array([*(indexer.top_k for indexer in spec.indexers), *axes], "<i8").tobytes()
 
 
 def constants(hp: HParams) -> bytes:

@@ -15,7 +15,7 @@ from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
 from kvengine._formats.contents import Contents
 from kvengine._graph.storage import Storage, allocate
-from kvengine._likeness import Likeness, constants, likeness_of
+from kvengine._likeness import Likeness, choices, constants, likeness_of
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import HParams
 from kvengine._spec.tokenizer import Tokenizer
@@ -104,7 +104,7 @@ class Model:
             window = (layer.window.size, layer.window.chunked) if layer.window else ()
             rates = (*layer.rope.frequencies, layer.rope.gain) if layer.rope else ()
             digest.update(np.array((layer.layer, layer.scale, layer.softcap or 0, *window, *rates), "<f4").tobytes())
-        digest.update(constants(self.hparams))
+        digest.update(choices(spec) + constants(self.hparams))
         for name in sorted(self.weights):
             digest.update(self.weights[name].data)
         return digest.digest()

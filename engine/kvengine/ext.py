@@ -6,12 +6,15 @@ from kvengine._backends.cuda import DeviceBackend
 from kvengine._backends.fused import fused
 from kvengine._backends.simulated import SIMULATED_FUNCTIONS, SIMULATED_METHODS, simulated_backend
 from kvengine._blocks.attention import OUTPUT_GAIN, AttentionParams, SelfAttention, fused_by_head, paired_in_gguf
+from kvengine._blocks.axes import AxesParams
 from kvengine._blocks.basic import TRANSPOSED, Apply, LayerNorm, Linear, RMSNorm, Scale, Softcap
 from kvengine._blocks.block import Block, Chain, Name, Residual, Sum
 from kvengine._blocks.classic import ClassicDecoder, ClassicParams
 from kvengine._blocks.decoder import Decoder
-from kvengine._blocks.experts import EXPERT_BY_EXPERT, ExpertParams, Experts
+from kvengine._blocks.delta_rule import DELTA
+from kvengine._blocks.experts import EXPERT_BY_EXPERT, BalancedExperts, ExpertParams, Experts
 from kvengine._blocks.feed_forward import MLP, GatedMLP
+from kvengine._blocks.latent import LatentAttention, LatentParams
 from kvengine._blocks.mamba import MambaMixer, MambaParams, dt_rank_under
 from kvengine._blocks.mamba2 import NO_STEP_LIMIT, Mamba2Mixer, Mamba2Params, WideMamba2Params
 from kvengine._blocks.patterns import HybridParams, WindowParams, attention_among, period_under
@@ -30,16 +33,17 @@ from kvengine._graph.ops import Op, Recurrence
 from kvengine._graph.recorder import Recorder
 from kvengine._graph.storage import Storage, allocate, bytes_needed
 from kvengine._memory.compose import standard_parts
-from kvengine._memory.part import AttentionPart, Draft, MemoryPart, MemorySetup, RecurrentPart, Run
+from kvengine._memory.part import AttentionPart, Draft, MemoryPart, MemorySetup, RecurrentPart, Run, SparsePart
 from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import Codec, Format, HParams, Source, amend, hparam, null_for_zero
-from kvengine._spec.memory import AttentionSpec, MemoryKind, MemorySpec, Rope, StateSpec, Window
+from kvengine._spec.memory import AttentionSpec, IndexerSpec, MemoryKind, MemorySpec, Rope, StateSpec, Window
 from kvengine._spec.registry import architectures, find_architecture, folded_name, register
 from kvengine._spec.tokenizer import Tokenizer
 from kvengine._spec.weights import Role, Transform, Weight
 
 __all__ = [
     "ALIGNMENT",
+    "DELTA",
     "EXPERT_BY_EXPERT",
     "LOG_RATE",
     "MLP",
@@ -55,7 +59,9 @@ __all__ = [
     "AttentionParams",
     "AttentionPart",
     "AttentionSpec",
+    "AxesParams",
     "Backend",
+    "BalancedExperts",
     "Block",
     "CausalConv",
     "Chain",
@@ -74,6 +80,9 @@ __all__ = [
     "HParams",
     "HostArray",
     "HybridParams",
+    "IndexerSpec",
+    "LatentAttention",
+    "LatentParams",
     "LayerNorm",
     "Linear",
     "LlamaRopeParams",
@@ -103,6 +112,7 @@ __all__ = [
     "Shape",
     "Softcap",
     "Source",
+    "SparsePart",
     "StateSpec",
     "Storage",
     "Sum",

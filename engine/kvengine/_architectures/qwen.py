@@ -1,10 +1,11 @@
-"""Qwen 2, with biased projections; Qwen 3, with a norm on each head; and Qwen 3 with experts."""
+"""Qwen 2, with biased projections; Qwen 3, with a norm on each head; with experts; and with images."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kvengine.ext import (
+    AxesParams,
     Block,
     Chain,
     Decoder,
@@ -35,6 +36,11 @@ class Qwen2Params(QwenParams):
 @dataclass(frozen=True)
 class Qwen3MoeParams(QwenParams, ExpertParams):
     n_ff_expert: int = hparam(32, gguf="expert_feed_forward_length", hf="moe_intermediate_size")
+
+
+@dataclass(frozen=True)
+class Qwen3VLParams(QwenParams, AxesParams):
+    pass
 
 
 P = TypeVar("P", bound=QwenParams)
@@ -74,6 +80,16 @@ class Qwen3(_Qwen[QwenParams]):
     hf_type = "qwen3"
     hf_class = "Qwen3ForCausalLM"
     hparams = QwenParams
+
+
+@register
+class Qwen3VL(_Qwen[Qwen3VLParams]):
+    """The text model, which takes the vision tower's embeddings."""
+
+    name = "qwen3vl"
+    hf_type = "qwen3_vl_text"
+    hf_class = "Qwen3VLTextModel"
+    hparams = Qwen3VLParams
 
 
 @register

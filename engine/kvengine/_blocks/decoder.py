@@ -47,7 +47,8 @@ class Decoder(Architecture[P]):
 
     def create_memory(self, hp: P) -> MemorySpec:
         stack = _stack(self, hp)
-        return MemorySpec(tuple(stack.declared(AttentionSpec)), tuple(stack.declared(StateSpec)))
+        attention, states = tuple(stack.declared(AttentionSpec)), tuple(stack.declared(StateSpec))
+        return MemorySpec(attention, states, patch_width=hp.n_embd if stack.takes_images else 0)
 
     def build_graph(self, g: Graph, hp: P) -> Tensor:
         return _stack(self, hp)(g, g.tokens())
@@ -74,11 +75,14 @@ class _Stack(Block):
         self.norm = model.norm(hp, Name(model.gguf_norm, model.hf_norm))
         self.output = None if hp.tied else Name("output", model.hf_output).weight.declare(table, Role.PROJECTION)
         self.after_logits = model.after_logits(hp)
+        self.takes_images = any(spec.rope and spec.rope.axes for spec in self.trunk.declared(AttentionSpec))
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         x = g.rows(g.weight(self.embedding.name), x)
         if self.scale != 1:
             x = x * self.scale
+        if self.takes_images:
+            x = g.with_patches(x)
         x = self.norm(g, g.outputs(self.trunk(g, x)))
         return self.after_logits(g, g.linear(x, g.weight((self.output or self.embedding).name)))
 

@@ -62,6 +62,18 @@ def _mix_experts(xp: Any, out: Array, hidden: Array, down: Array) -> None:
     xp.matmul(hidden.transpose(1, 0, 2), down.transpose(0, 2, 1)).sum(axis=0, out=out)
 
 
+def _balance(xp: Any, out: Array, scores: Array, bias: Array, *, n_used: int) -> None:
+    if n_used < scores.shape[-1]:
+        biased = scores + bias
+        scores = scores * (biased >= xp.sort(biased, axis=-1)[:, -n_used, None])
+    xp.divide(scores, scores.sum(axis=-1, keepdims=True), out=out)
+
+
+def _balance_margin(scores: Array, bias: Array, *, n_used: int) -> Array:
+    return _route_margin(scores + bias, n_used=n_used, gating="sigmoid")
+
+
+BALANCE = Op("balance", _balance, margin=_balance_margin)
 ROUTE = Op("route", _route, margin=_route_margin)
 MIX_EXPERTS = Op("mix_experts", _mix_experts, lambda hidden, down: (hidden[0], down[1]))
 
@@ -110,3 +122,15 @@ class Experts(Block):
     def mixed(self, g: Graph, hidden: Tensor, down: Tensor | None = None) -> Tensor:
         """The sum over the experts of their down projections, or of another (experts, outputs, inputs) weight."""
         return g.apply(MIX_EXPERTS, hidden, g.weight(self.down.name) if down is None else down)
+
+
+class BalancedExperts(Experts):
+    """A bias on each sigmoid sways which experts are chosen, but not their shares, which add up to one."""
+
+    def __init__(self, at: Name, n_embd: int, n_ff: int, n_expert: int, n_used: int, **names: Any) -> None:
+        super().__init__(at, n_embd, n_ff, n_expert, n_used, **names)
+        self.bias = at("exp_probs_b.bias", "gate.e_score_correction_bias").declare((n_expert,), Role.BIAS)
+
+    def shares(self, g: Graph, scores: Tensor) -> Tensor:
+        shares = g.apply(BALANCE, g.sigmoid(scores), g.weight(self.bias.name), n_used=self.n_used)
+        return shares.reshape(-1, self.gate.shape[0], 1)

@@ -51,7 +51,10 @@ class CausalConv(Block):
         self.state = StateSpec(at.layer, "conv", (n_taps - 1, n_channels))
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        x = g.recur(self.state.layer, "conv", CONV, x, weights=[g.weight(self.taps.name)])
+        taps = g.weight(self.taps.name)
+        if len(taps.shape) > 2:  # some files keep an axis of length one
+            taps = taps.reshape(taps.shape[0], taps.shape[-1])
+        x = g.recur(self.state.layer, self.state.name, CONV, x, weights=[taps])
         return x + g.weight(self.bias.name) if self.bias else x
 
 

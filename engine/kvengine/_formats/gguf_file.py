@@ -10,6 +10,7 @@ import numpy as np
 from gguf.constants import GGMLQuantizationType as Quant
 from gguf.constants import GGUFValueType as Value
 
+from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
 from kvengine._formats.agreement import check_tensors, read_hparams
 from kvengine._formats.contents import Contents
@@ -20,7 +21,7 @@ from kvengine._formats.tokenizer_files import add_to_gguf
 from kvengine._spec.hparams import Source
 from kvengine._spec.registry import find_architecture
 from kvengine._spec.tokenizer import Tokenizer
-from kvengine._spec.weights import Role
+from kvengine._spec.weights import Role, Weight
 
 _VALUE_TYPES = {bool: Value.BOOL, int: Value.UINT32, float: Value.FLOAT32, str: Value.STRING}
 _DIVISORS = "rope_freqs.weight"  # a hyperparameter, though it is stored as a tensor
@@ -37,9 +38,18 @@ def read(path: Path) -> Contents:
     if (divisors := tensors.get(_DIVISORS)) and math.prod(divisors.shape) <= 4096:
         values[_DIVISORS] = tensors.pop(_DIVISORS).values().ravel().tolist()
     hp = read_hparams(architecture, Source(values, "gguf", {key: tensor.shape for key, tensor in tensors.items()}))
-    shapes = {weight.name: weight.shape for weight in architecture.load_tensors(hp)}
+    shapes = {
+        weight.name: weight.shape
+        for weight in architecture.load_tensors(hp)
+        if not weight.unused or weight.name in tensors
+    }
     check_tensors(architecture, shapes.items(), {key: tensor.shape for key, tensor in tensors.items()})
-    return Contents(architecture, hp, lambda weight: tensors[weight.name].values().reshape(weight.shape))
+
+    def values_of(weight: Weight) -> HostArray:
+        stored = tensors.get(weight.name)
+        return stored.values().reshape(weight.shape) if stored else np.zeros(weight.shape, np.float32)
+
+    return Contents(architecture, hp, values_of)
 
 
 def _read_shards(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:

@@ -65,7 +65,7 @@ def read(path: Path) -> Contents:
 
 def _bare(name: str) -> str:
     """Without the modules around the layers, which differ between checkpoints of one architecture."""
-    name = _WRAPPERS.sub("", name)
+    name = _WRAPPERS.sub("", name).replace(".block_sparse_moe.", ".mlp.")
     return _OTHER_SPELLINGS.get(name, name)
 
 

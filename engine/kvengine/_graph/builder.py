@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from kvengine._backends.base import Shape
+from kvengine._errors import ModelError
 from kvengine._graph import ops
 from kvengine._graph.ops import Op, Recurrence
 
@@ -43,6 +44,10 @@ class Graph(ABC):
     def positions(self) -> Tensor:
         """The tokens' positions."""
 
+    def with_patches(self, x: Tensor) -> Tensor:
+        """The tokens' embeddings `x`, with each patch of an image in its row. See `MemorySpec.patch_width`."""
+        raise ModelError(f"{type(self).__name__} takes no images")
+
     @abstractmethod
     def outputs(self, x: Tensor) -> Tensor:
         """The rows of `x` that return logits. No call to the memory may follow."""
@@ -53,6 +58,14 @@ class Graph(ABC):
 
         A layer that reads another layer's keys passes None. `sinks` holds one extra score a head.
         """
+
+    def select(self, layer: int, q: Tensor, k: Tensor, weights: Tensor) -> None:
+        """Remember the index key `k`, and choose the tokens that each layer with this indexer will attend to.
+
+        A key's score is the sum over the heads of `weights * max(q . k, 0)`. `q` is (tokens, heads, width) and `k`
+        has one head, both **unrotated**. `weights` is (tokens, heads).
+        """
+        raise ModelError(f"{type(self).__name__} has no sparse attention")
 
     @abstractmethod
     def recur(

@@ -18,7 +18,9 @@ from kvengine._graph.storage import Storage
 
 
 class MemoryNodes(Protocol):
-    """Records the nodes behind `Graph.attend` and `Graph.recur`."""
+    """Records the nodes behind `Graph.select`, `Graph.attend` and `Graph.recur`."""
+
+    def select(self, g: "Recorder", layer: int, q: Tensor, k: Tensor, weights: Tensor) -> None: ...
 
     def attend(
         self, g: "Recorder", layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None
@@ -146,8 +148,14 @@ class Recorder(Graph):
     def positions(self) -> Tensor:
         return self.input("positions", (TOKENS,), np.int64)
 
+    def with_patches(self, x: Tensor) -> Tensor:
+        return x * self.input("is_text", (TOKENS, 1), np.float32) + self.input("embeddings", x.shape, np.float32)
+
     def outputs(self, x: Tensor) -> Tensor:
         return self.rows(x, self.input("outputs", (OUTPUTS,), np.int64))
+
+    def select(self, layer: int, q: Tensor, k: Tensor, weights: Tensor) -> None:
+        self._memory.select(self, layer, q, k, weights)
 
     def attend(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None = None) -> Tensor:
         return self._memory.attend(self, layer, q, k, v, sinks)

@@ -38,7 +38,7 @@ def _attend(
     k_cache: Array,
     v_cache: Array,
     cells: Array,  # only cells that some token sees, so a freed cell is never read
-    mask: Array,  # (tokens, cells), 0 or -inf; empty if every token sees them all
+    mask: Array,  # (tokens, cells or more), 0 or -inf; empty if every token sees them all
     *extras: Array,
     spec: AttentionSpec,
     format: CacheFormat,
@@ -53,7 +53,7 @@ def _attend(
     slopes, distances = (None, None) if spec.slopes is None else (extras[0].reshape(n_kv, group, 1, 1), extras[1])
     only_scaled = spec.scale > 0 and spec.softcap is None and slopes is None and not mask.size and not has_sinks
     if not only_scaled:  # or else the top is the same score with and without the scale, which can wait
-        _adjust(xp, scores, spec.scale, spec.softcap, slopes, distances, mask if mask.size else None)
+        _adjust(xp, scores, spec.scale, spec.softcap, slopes, distances, mask[:, : len(cells)] if mask.size else None)
     top = scores.max(axis=-1, keepdims=True)
     if has_sinks:
         sinks = extras[-1].reshape(n_kv, group, 1, 1)

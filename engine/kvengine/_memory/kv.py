@@ -16,7 +16,7 @@ from kvengine._memory.formats import FORMATS
 from kvengine._memory.kv_draft import KVDraft
 from kvengine._memory.part import MemorySetup
 from kvengine._memory.rotation import ROPE, Rotation, rotate, rotation_for
-from kvengine._spec.memory import AttentionSpec
+from kvengine._spec.memory import AttentionSpec, Rope
 
 
 class KVCache:
@@ -37,20 +37,24 @@ class KVCache:
 
         self._specs = {spec.layer: spec for spec in layers}
         self._format = FORMATS[options.cache_type]
-        self._rotations = {spec.layer: rotation_for(spec.rope, spec.key_width) for spec in layers if spec.rope}
-        self.tables = {
-            rotation: f"{name}.rope{i}" for i, rotation in enumerate(dict.fromkeys(self._rotations.values()))
-        }
+        self._rotations: dict[Storage, Rotation] = {}
+        self.tables: dict[Rotation, str] = {}
         self.slopes = {f"{name}.slopes{s.layer}": np.array(s.slopes, np.float32) for s in layers if s.slopes}
         owners = [spec for spec in layers if spec.source is None]
-        self._keys = {s.layer: self._declare(setup, s, "k", s.key_width) for s in owners}
-        self._values = {s.layer: self._declare(setup, s, "v", s.value_width) for s in owners}
+        self._keys = {s.layer: self._declare(setup, s.layer, "k", s.n_head_kv, s.key_width) for s in owners}
+        self._values = {s.layer: self._declare(setup, s.layer, "v", s.n_head_kv, s.value_width) for s in owners}
+        for spec in owners:
+            self._turn_with_moves(self._keys[spec.layer], spec.rope, spec.key_width)
         self._written: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def _declare(self, setup: MemorySetup, spec: AttentionSpec, what: str, width: int) -> Storage:
-        name = f"blk.{spec.layer}.cache_{what}"
-        shape = (self.cells.size, *self._format.row_shape(spec.n_head_kv, width))
-        return Storage(name, shape, self._format.dtype, setup.place(name, spec.layer), "swa" if self.window else "kv")
+    def _declare(self, setup: MemorySetup, layer: int, what: str, n_head: int, width: int) -> Storage:
+        name = f"blk.{layer}.cache_{what}"
+        shape = (self.cells.size, *self._format.row_shape(n_head, width))
+        return Storage(name, shape, self._format.dtype, setup.place(name, layer), "swa" if self.window else "kv")
+
+    def _turn_with_moves(self, keys: Storage, rope: Rope | None, width: int) -> None:
+        if rope:
+            self._rotations[keys] = rotation_for(rope, width)
 
     def tensors(self) -> Sequence[Storage]:
         return [*self._keys.values(), *self._values.values()]
@@ -61,10 +65,9 @@ class KVCache:
         spec = self._specs[layer]
         _check_shapes(spec, q, k, v)
         if k is not None and v is not None:
-            new = g.input(f"{self.name}.new", (TOKENS,), np.int64)
             self._written[layer] = (
-                g.write(STORE, g.stored(self._keys[layer]), self._rotated(g, spec, k), new, format=self._format),
-                g.write(STORE, g.stored(self._values[layer]), v, new, format=self._format),
+                self._store(g, self._keys[layer], self._rotated(g, spec.rope, k)),
+                self._store(g, self._values[layer], v),
             )
         extras = []
         if spec.slopes:
@@ -72,10 +75,10 @@ class KVCache:
             extras.append(g.input(f"{self.name}.distances", (TOKENS, self.cells.size), np.float32))
         return g.apply(
             attention_op(spec),
-            self._rotated(g, spec, q),
+            self._rotated(g, spec.rope, q),
             *self._written[layer if spec.source is None else spec.source],
-            g.input(f"{self.name}.seen", (self.cells.size,), np.int64),
-            g.input(f"{self.name}.mask", (TOKENS, self.cells.size), np.float32),
+            self._seen(g),
+            self._mask(g, spec),
             *extras,
             *(() if sinks is None else (sinks,)),
             spec=spec,
@@ -83,19 +86,28 @@ class KVCache:
             has_sinks=sinks is not None,
         )
 
-    def _rotated(self, g: Recorder, spec: AttentionSpec, x: Tensor) -> Tensor:
-        if spec.rope is None:
+    def _store(self, g: Recorder, tensor: Storage, x: Tensor) -> Tensor:
+        new = g.input(f"{self.name}.new", (TOKENS,), np.int64)
+        return g.write(STORE, g.stored(tensor), x, new, format=self._format)
+
+    def _seen(self, g: Recorder) -> Tensor:
+        return g.input(f"{self.name}.seen", (self.cells.size,), np.int64)
+
+    def _mask(self, g: Recorder, spec: AttentionSpec) -> Tensor:
+        return g.input(f"{self.name}.mask", (TOKENS, self.cells.size), np.float32)
+
+    def _rotated(self, g: Recorder, rope: Rope | None, x: Tensor) -> Tensor:
+        if rope is None:
             return x
-        name = self.tables[self._rotations[spec.layer]]
-        table = g.input(name, (2, TOKENS, 1, spec.key_width), np.float32)
-        return g.apply(ROPE, x, table, g.input(f"{name}.partner", (spec.key_width,), np.int64))
+        width = x.shape[-1]
+        name = self.tables.setdefault(rotation_for(rope, width), f"{self.name}.rope{len(self.tables)}")
+        table = g.input(name, (2, TOKENS, 1, width), np.float32)
+        return g.apply(ROPE, x, table, g.input(f"{name}.partner", (width,), np.int64))
 
     def rotate_keys(self, cells: HostArray, deltas: HostArray) -> None:
         """Turn the stored keys by their moves, each layer at its own rates."""
         uploaded: dict[tuple[Rotation, Backend], list[object]] = {}
-        for layer, keys in self._keys.items():
-            if (rotation := self._rotations.get(layer)) is None:
-                continue
+        for keys, rotation in self._rotations.items():
             if (rotation, keys.backend) not in uploaded:
                 arrays = (cells, rotation.table(deltas), rotation.partner)
                 uploaded[rotation, keys.backend] = [to_backend(keys.backend, array) for array in arrays]

@@ -57,9 +57,11 @@ class KVDraft:
             **self._visibility(runs),
             **self._cache.slopes,
         }
-        positions = [position for run in runs for position in range(run.start, run.start + len(run.rows))]
+        positions = [position for run in runs for position in run.positions]
+        has_patches = any(run.places for run in runs)
+        places = [place for run in runs for place in run.places or [(0, 0)] * len(run.rows)] if has_patches else ()
         for rotation, table in self._cache.tables.items():
-            inputs[table] = rotation.table(positions)
+            inputs[table] = rotation.table(positions, places)
             inputs[f"{table}.partner"] = rotation.partner
         return inputs
 
@@ -130,11 +132,13 @@ class KVDraft:
         distances = np.zeros_like(mask) if self._cache.slopes else _NO_MASK
         row = 0
         for run, first, view in zip(runs, firsts, views, strict=True):
-            new = range(run.start, run.start + len(run.rows))
+            new = run.positions
             queries, keys = np.array(new)[:, None], np.array((*self._positions[run.seqs[0]][first:], *new))
             horizons = np.array([self._horizon(position) for position in new])[:, None]
             block = slice(row, row + len(new)), np.searchsorted(seen, view)
             mask[block] = np.where((keys <= queries) & (keys >= horizons), 0, -np.inf)
+            if run.places:  # patches have one position, and each sees those before it
+                mask[block] += np.triu(np.full((len(new), len(keys)), -np.inf), len(keys) - len(new) + 1)
             if self._cache.slopes:
                 distances[block] = queries - keys
             row += len(new)

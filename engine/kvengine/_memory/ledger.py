@@ -10,6 +10,7 @@ from kvengine._batch import Batch
 from kvengine._errors import BadState, InvalidArgument, whole_number
 from kvengine._memory.batching import micro_batches, read_runs
 from kvengine._memory.part import MemoryPart, MemorySetup, Run
+from kvengine._memory.patches import mark_of, patch_inputs, read_patches
 from kvengine._memory.timeline import Timeline
 
 
@@ -113,9 +114,11 @@ class Ledger:
     def prepare(self, batch: Batch, n_vocab: int) -> tuple[Change, list[MicroBatch]]:
         """Find room for the whole batch, or refuse it."""
         tokens = [whole_number(token, "token", n_vocab) for token in batch.tokens]
-        runs = read_runs(batch, tokens, self.timelines, self._spec.n_positions)
+        patches = read_patches(batch, self._spec.patch_width)
+        marks = [mark_of(patches[row]) if row in patches else token for row, token in enumerate(tokens)]
+        runs = read_runs(batch, marks, patches, self.timelines, self._spec)
         if not self._options.kv_unified:  # separate caches cannot share a cell: each computes the token
-            runs = [Run((seq,), run.start, run.rows) for run in runs for seq in run.seqs]
+            runs = [Run((seq,), run.start, run.rows, run.places) for run in runs for seq in run.seqs]
         wanted = [True] * len(tokens) if batch.logits is None else list(batch.logits)
         change, prepared = Change(self), []
         for micro in micro_batches(runs, self._options.n_ubatch, equal=bool(self._spec.states)):
@@ -123,14 +126,16 @@ class Ledger:
             outputs = [i for i, row in enumerate(rows) if wanted[row]]
             inputs = {
                 "tokens": np.array([tokens[row] for row in rows], np.int64),
-                "positions": np.array([run.start + i for run in micro for i in range(len(run.rows))], np.int64),
+                "positions": np.array([position for run in micro for position in run.positions], np.int64),
                 "outputs": np.array(outputs, np.int64),
             }
+            if self._spec.patch_width:
+                inputs |= patch_inputs(patches, rows, self._spec.patch_width)
             for draft in change.drafts:
                 inputs.update(draft.append(micro))
             for run in micro:
                 for seq in run.seqs:
-                    change.set(seq, change.timelines[seq].extended(run.start, [tokens[row] for row in run.rows]))
+                    change.set(seq, change.timelines[seq].extended(run.positions, [marks[row] for row in run.rows]))
             prepared.append(MicroBatch(inputs, rows, [rows[i] for i in outputs]))
         return change, prepared
 

@@ -6,7 +6,7 @@ goes to a `Draft`, which may refuse it; drafts are applied only once every part 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from kvengine._backends.base import Backend, HostArray
 from kvengine._graph.builder import Tensor
@@ -34,6 +34,12 @@ class Run:
     """The first token's position."""
     rows: Sequence[int]
     """The tokens' indices in the batch."""
+    places: Sequence[tuple[int, int]] = ()
+    """If they are patches of an image, the row and column of each. They then all have the position `start`."""
+
+    @property
+    def positions(self) -> Sequence[int]:
+        return [self.start] * len(self.rows) if self.places else range(self.start, self.start + len(self.rows))
 
 
 class Draft(Protocol):
@@ -83,6 +89,12 @@ class AttentionPart(MemoryPart, Protocol):
         self, g: Recorder, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None
     ) -> Tensor:
         """Record the nodes of `Graph.attend`."""
+
+
+@runtime_checkable
+class SparsePart(AttentionPart, Protocol):
+    def select(self, g: Recorder, layer: int, q: Tensor, k: Tensor, weights: Tensor) -> None:
+        """Record the nodes of `Graph.select`."""
 
 
 class RecurrentPart(MemoryPart, Protocol):

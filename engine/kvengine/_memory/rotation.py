@@ -24,10 +24,14 @@ class Rotation:
         self.partner[first], self.partner[second] = second, first
         self._rates = np.zeros(width)
         self._rates[first], self._rates[second] = np.negative(rope.frequencies), rope.frequencies
+        self._axes = np.zeros(width, np.int64)
+        self._axes[first] = self._axes[second] = rope.axes or 0
 
-    def table(self, positions: Sequence[int] | HostArray) -> HostArray:
+    def table(self, positions: Sequence[int] | HostArray, places: Sequence[tuple[int, int]] = ()) -> HostArray:
         """Cosines and sines, as (2, tokens, 1, width). The angles need float64: positions can be large."""
         column = float(positions[0]) if len(positions) == 1 else np.array(positions, np.float64).reshape(-1, 1, 1)
+        if places:
+            column = column + np.array([(0, *place) for place in places])[:, None, self._axes]
         table: HostArray = np.cos(column * self._rates + _PHASES).astype(np.float32)
         return table
 

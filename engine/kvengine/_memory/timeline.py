@@ -1,7 +1,7 @@
 """The positions of one sequence's tokens."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -32,9 +32,9 @@ class Timeline(NamedTuple):
     def without(self, span: slice) -> "Timeline":
         return Timeline.of(*(column[: span.start] + column[span.stop :] for column in (self.positions, self.marks)))
 
-    def extended(self, start: int, tokens: Iterable[int]) -> "Timeline":
+    def extended(self, positions: Sequence[int], tokens: Iterable[int]) -> "Timeline":
         marks, digest = [], self.digest
-        for position, token in enumerate(tokens, start):
+        for position, token in zip(positions, tokens, strict=True):
             marks.append(hash((token, position, digest)))
             digest = hash((digest, position, marks[-1]))
-        return Timeline((*self.positions, *range(start, start + len(marks))), (*self.marks, *marks), digest)
+        return Timeline((*self.positions, *positions), (*self.marks, *marks), digest)

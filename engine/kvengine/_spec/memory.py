@@ -7,7 +7,7 @@ from typing import Any, Literal
 from kvengine._backends.base import Shape
 from kvengine._errors import ModelError
 
-MemoryKind = Literal["kv", "iswa", "recurrent", "hybrid"]
+MemoryKind = Literal["kv", "iswa", "sparse", "recurrent", "hybrid"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Rope:
     """Where the rotated slice starts in the head."""
     gain: float = 1.0
     """YaRN's factor on the rotated slice's part of a score. The block applies it, so no memory needs to."""
+    axes: tuple[int, ...] = ()
+    """For each pair, what a patch of an image adds to its position: 0 nothing, 1 its row, 2 its column."""
 
     @classmethod
     def of(cls, width: int, base: float, *, stretch: float = 1.0, interleaved: bool = False, offset: int = 0) -> "Rope":
@@ -33,6 +35,17 @@ class Window:
 
     size: int
     chunked: bool = False
+
+
+@dataclass(frozen=True)
+class IndexerSpec:
+    """Sparse attention: a token attends to the `top_k` that score highest in `Graph.select`, itself perhaps not."""
+
+    layer: int
+    """The layer that keeps the index keys, and chooses. Later layers may follow its choice."""
+    width: int
+    top_k: int
+    rope: Rope | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,7 @@ class AttentionSpec:
     """ALiBi: each query head's score falls by its slope for each position of distance."""
     source: int | None = None
     """An earlier layer whose keys and values this one reads, instead of having its own."""
+    indexer: IndexerSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,8 @@ class MemorySpec:
     """Positions must stay below this: the length of a learned table, if there is one."""
     compose: Callable[[Any], Sequence[Any]] | None = None
     """A user's own memory: given a `MemorySetup`, it returns the `MemoryPart`s."""
+    patch_width: int = 0
+    """If the model takes images, the width of a patch's embedding. Its positions may then skip, as after an image."""
 
     def __post_init__(self) -> None:
         own = {spec.layer: spec for spec in self.attention if spec.source is None}
@@ -79,16 +95,27 @@ class MemorySpec:
                     f"layer {spec.layer} reads the keys of layer {spec.source}, which must be loaded, "
                     "have keys of its own and have the same window"
                 )
+        choosers = {spec.layer: (spec.indexer, spec.window) for spec in self.attention}
+        for spec in self.attention:
+            if spec.indexer and choosers.get(spec.indexer.layer) != (spec.indexer, spec.window):
+                raise ModelError(
+                    f"layer {spec.layer} follows the indexer of layer {spec.indexer.layer}, which must be loaded, "
+                    "and have the same indexer and window"
+                )
 
     @property
     def windows(self) -> tuple[Window, ...]:
         return tuple(dict.fromkeys(spec.window for spec in self.attention if spec.window))
 
     @property
+    def indexers(self) -> tuple[IndexerSpec, ...]:
+        return tuple(dict.fromkeys(spec.indexer for spec in self.attention if spec.indexer))
+
+    @property
     def kind(self) -> MemoryKind:
         if self.states:
             return "hybrid" if self.attention else "recurrent"
-        return "iswa" if self.windows else "kv"
+        return "iswa" if self.windows else "sparse" if self.indexers else "kv"
 
     def only(self, layers: Collection[int]) -> "MemorySpec":
         return replace(

@@ -46,7 +46,7 @@ class Weight:
     hf_parts: Sequence[object] = ()
     """If Hugging Face keeps a tensor for each index of the first axis: what stands for `{}` in each one's name."""
     unused: bool = False
-    """The graph never reads it, but some engine wants it in the file. A folder may lack it."""
+    """The graph never reads it, but some engine wants it in the file. A file may lack it."""
 
     @property
     def layer(self) -> int | None:

@@ -12,6 +12,14 @@ from kvcheck.models.catalogue import AnyModel
 from kvengine.ext import HostArray, Window
 
 
+class Index(NamedTuple):
+    """What a token gave an indexer, unrotated."""
+
+    query: HostArray
+    key: HostArray
+    weights: HostArray
+
+
 @dataclass(eq=False, slots=True)
 class Record:
     """A decoded token. What it leaves behind is filled in once, by the reference, and never changes."""
@@ -25,6 +33,7 @@ class Record:
     states: dict[tuple[int, str], HostArray] = field(default_factory=dict)
     margin: float = float("inf")
     """How near it, or any token that it saw, came to a jump such as a change of experts."""
+    indexes: dict[int, Index] = field(default_factory=dict)
 
 
 class Entry(NamedTuple):

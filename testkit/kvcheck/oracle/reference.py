@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvcheck.oracle.eager import EagerGraph
-from kvcheck.oracle.history import Entry
+from kvcheck.oracle.history import Entry, Index
 from kvengine import Model
-from kvengine.ext import Array, AttentionSpec, HostArray, Recurrence, Rope
+from kvengine.ext import Array, AttentionSpec, HostArray, IndexerSpec, Recurrence, Rope
 
 
 def reference_logits(model: Model, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
@@ -33,6 +33,10 @@ class Reference(EagerGraph):
             entry.record.margin = margin = min(margin, own)
         return logits
 
+    def select(self, layer: int, q: Array, k: Array, weights: Array) -> None:
+        for i, entry in enumerate(self.new):
+            entry.record.indexes[layer] = Index(q[i], k[i], weights[i])
+
     def attend(self, layer: int, q: Array, k: Array, v: Array, sinks: Array = None) -> Array:
         spec = next(spec for spec in self.model.memory_spec.attention if spec.layer == layer)
         if spec.source is None:
@@ -41,7 +45,7 @@ class Reference(EagerGraph):
         return self.attention(spec, q, sinks)
 
     def attention(self, spec: AttentionSpec, q: HostArray, sinks: HostArray | None) -> HostArray:
-        return attention(spec, q, [*self.past, *self.new], sinks)
+        return attention(spec, q, [*self.past, *self.new], sinks, self.margins)
 
     def recur(
         self, layer: int, state: str, recurrence: Recurrence, *inputs: Array, weights: Sequence[Array] = ()
@@ -57,8 +61,14 @@ class Reference(EagerGraph):
         return np.concatenate(outputs)
 
 
-def attention(spec: AttentionSpec, q: HostArray, entries: Sequence[Entry], sinks: HostArray | None) -> HostArray:
-    """The queries are those of the last entries."""
+def attention(
+    spec: AttentionSpec,
+    q: HostArray,
+    entries: Sequence[Entry],
+    sinks: HostArray | None,
+    margins: HostArray | None = None,
+) -> HostArray:
+    """The queries are those of the last entries. Their `margins` are lowered where a selection nearly ties."""
     source = spec.layer if spec.source is None else spec.source
     group = q.shape[1] // spec.n_head_kv
     key_pos = np.array([entry.pos for entry in entries])
@@ -77,6 +87,9 @@ def attention(spec: AttentionSpec, q: HostArray, entries: Sequence[Entry], sinks
         visible &= (
             distance <= query_pos[:, None] % spec.window.size if spec.window.chunked else distance < spec.window.size
         )
+    if spec.indexer is not None:
+        visible, gaps = selected(spec.indexer, entries, visible)
+        np.minimum(gaps, np.inf if margins is None else margins, out=margins)
 
     scores = np.where(visible, scores, -np.inf)
     top = scores.max(axis=-1, keepdims=True)
@@ -84,6 +97,25 @@ def attention(spec: AttentionSpec, q: HostArray, entries: Sequence[Entry], sinks
     total = weights.sum(axis=-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - top))
     attended: HostArray = (weights / total) @ values.transpose(1, 0, 2)
     return attended.transpose(1, 0, 2)
+
+
+def selected(indexer: IndexerSpec, entries: Sequence[Entry], visible: HostArray) -> tuple[HostArray, HostArray]:
+    """The best of the keys that each query sees, and by how much the last of them beats the next, in typical scores."""
+    if len(entries) <= indexer.top_k:
+        return visible, np.full(len(visible), np.inf)
+    positions = np.array([entry.pos for entry in entries])
+    indexes = [entry.record.indexes[indexer.layer] for entry in entries]
+    keys = rotated(indexer.rope, np.array([index.key for index in indexes]), positions)[:, 0]
+    asking = indexes[-len(visible) :]
+    queries = rotated(indexer.rope, np.array([index.query for index in asking]), positions[-len(visible) :])
+    weights = np.array([index.weights for index in asking])[:, :, None]
+
+    scores = np.where(visible, (weights * np.maximum(queries @ keys.T, 0)).sum(axis=1), -np.inf)
+    ranked = np.sort(scores, axis=-1)
+    last, next_best = ranked[:, -indexer.top_k], ranked[:, -indexer.top_k - 1]
+    typical = np.linalg.norm(weights * queries, axis=(1, 2)) * np.sqrt(np.mean(keys**2))
+    gaps = np.maximum(last, -1e30) - next_best  # infinite where a query sees no more than it may keep
+    return visible & (scores >= last[:, None]), gaps / np.maximum(typical, 1e-30)
 
 
 def rotated(rope: Rope | None, x: HostArray, positions: HostArray) -> HostArray:

@@ -1,40 +1,17 @@
-"""DeepSeek-V2's hyperparameters."""
+"""The hyperparameters of DeepSeek-V2, DeepSeek-V3.2 and GLM-5."""
 
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from kvengine.ext import Codec, ExpertParams, RopeParams, Source, amend, hf_scaling_key, hparam, null_for_zero
+from kvengine.ext import Codec, ExpertParams, LatentParams, ModelError, RopeParams, amend, hf_scaling_key, hparam
 
 _YARN_WEIGHT = "rope.scaling.yarn_log_multiplier"
 
 
-def _gguf_unrotated(file: Source) -> Any:
-    return file.values["attention.key_length_mla"] - file.values["rope.dimension_count"]
-
-
 @dataclass(frozen=True)
-class DeepSeek2Params(RopeParams, ExpertParams):
-    """`head_dim` is the rotated part of a head."""
-
-    # transformers gives the latent norms this value, whatever the config says.
-    eps: float = amend(RopeParams, "eps", 1e-6)
-    head_dim: int = amend(RopeParams, "head_dim", 8, gguf="rope.dimension_count", hf="qk_rope_head_dim", draws=(32,))
-    n_head_kv: int = amend(
-        RopeParams,
-        "n_head_kv",
-        1,
-        hf=Codec(lambda file: 1, lambda hp: {"num_key_value_heads": hp.n_head}),
-        high=1,
-        draws=(),
-    )
-    unrotated_dim: int = hparam(
-        16,
-        gguf=Codec(_gguf_unrotated, lambda hp: {"attention.key_length_mla": hp.unrotated_dim + hp.head_dim}),
-        hf="qk_nope_head_dim",
-    )
-    value_dim: int = hparam(16, gguf="attention.value_length_mla", hf="v_head_dim")
-    kv_rank: int = hparam(32, gguf="attention.kv_lora_rank", hf="kv_lora_rank", draws=(64,))
-    q_rank: int = hparam(32, gguf="attention.q_lora_rank", hf=null_for_zero("q_lora_rank", "q_rank"), absent=0, low=0)
+class DeepSeek2Params(LatentParams, RopeParams, ExpertParams):
     rope_scaling: str = amend(RopeParams, "rope_scaling", "yarn", draws=("none",))
     yarn_weight: float = hparam(
         0.707,
@@ -51,3 +28,65 @@ class DeepSeek2Params(RopeParams, ExpertParams):
     n_expert_shared: int = hparam(1, gguf="expert_shared_count", hf="n_shared_experts")
     n_ff_expert: int = hparam(32, gguf="expert_feed_forward_length", hf="moe_intermediate_size")
     expert_scale: float = hparam(1.5, gguf="expert_weights_scale", hf="routed_scaling_factor", absent=1.0)
+
+    @property
+    def sharpening(self) -> float:
+        """Here YaRN sharpens the whole score, and not only its rotated part."""
+        return (1 + 0.1 * self.yarn_weight * math.log(self.rope_factor)) ** 2 if self.rope_scaling == "yarn" else 1.0
+
+
+@dataclass(frozen=True)
+class DeepSeek32Params(DeepSeek2Params):
+    index_interleaved: ClassVar[bool] = False
+
+    q_rank: int = amend(LatentParams, "q_rank", low=1)
+    top_k: int = hparam(4, gguf="attention.indexer.top_k", hf="index_topk", draws=(2, 8))
+    # A key that no head matches scores exactly zero. With fewer heads, many keys would tie there.
+    n_index_head: int = hparam(8, gguf="attention.indexer.head_count", hf="index_n_heads", high=4096)
+    # The narrowest that llama.cpp's Hadamard transform takes.
+    index_dim: int = hparam(64, gguf="attention.indexer.key_length", hf="index_head_dim", high=2048)
+
+    def check(self) -> None:
+        super().check()
+        if self.index_dim < self.head_dim:
+            raise ModelError(f"index_dim ({self.index_dim}) must hold the rotated head_dim ({self.head_dim})")
+
+    def indexer_of(self, layer: int) -> int:
+        return layer
+
+
+def _marked(key: str, own: Any, shared: Any) -> Codec:
+    """A list with a mark for each layer."""
+    return Codec(
+        lambda file: [i for i, mark in enumerate(file.values[key]) if mark == own],
+        lambda hp: {key: [own if i in hp.index_layers else shared for i in range(hp.n_layer)]},
+    )
+
+
+@dataclass(frozen=True)
+class GlmDsaParams(DeepSeek32Params):
+    index_interleaved = True
+
+    n_layer: int = amend(LatentParams, "n_layer", 3)
+    rope_scaling: str = amend(RopeParams, "rope_scaling", choices=("none",), draws=())
+    index_layers: tuple[int, ...] = hparam(
+        (0, 1),
+        gguf=_marked("attention.indexer.types", True, False),
+        hf=_marked("indexer_types", "full", "shared"),
+        absent=lambda hp: tuple(range(hp["n_layer"])),
+        low=0,
+        draws=((0, 2),),
+    )
+
+    @classmethod
+    def following(cls, values: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+        return super().following(values, given) | ({"index_layers": (0,)} if values["n_layer"] == 1 else {})
+
+    def check(self) -> None:
+        super().check()
+        self.require_layers("index_layers")
+        if 0 not in self.index_layers:
+            raise ModelError("index_layers must name layer 0, which has no earlier indexer to follow")
+
+    def indexer_of(self, layer: int) -> int:
+        return max(i for i in self.index_layers if i <= layer)

@@ -1,7 +1,8 @@
-"""Qwen3-Next: layers with a gated delta rule, and gated, partly rotated attention after every few."""
+"""Qwen3-Next and Qwen3.5: layers with a gated delta rule, and gated, partly rotated attention after every few."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from kvengine.ext import (
     Block,
@@ -23,13 +24,16 @@ from kvengine.ext import (
 )
 
 from .delta_net import DeltaNet
-from .params import Qwen3NextParams
+from .params import DeltaParams, Qwen3NextParams, Qwen35Params
+from .tiled_delta_net import TiledDeltaNet
+
+P = TypeVar("P", bound=DeltaParams)
 
 
 class _GatedAttention(SelfAttention):
     """The query projection gives each head a gate as well."""
 
-    def __init__(self, at: Name, hp: Qwen3NextParams) -> None:
+    def __init__(self, at: Name, hp: DeltaParams) -> None:
         super().__init__(at, hp, rope=hp.rope(), head_norm=lambda at: RMSNorm(at, hp.head_dim, hp.eps, centred=True))
         self.projections[0] = Linear(at("attn_q", "q_proj"), hp.n_embd, 2 * hp.n_head * hp.head_dim)
 
@@ -52,28 +56,28 @@ class _SharedExpert(GatedMLP):
         return super().__call__(g, x) * g.sigmoid(g.sum(x * g.weight(self.share.name)))
 
 
-@register
-class Qwen3Next(Decoder[Qwen3NextParams]):
-    name = "qwen3next"
-    hf_type = "qwen3_next"
-    hf_class = "Qwen3NextForCausalLM"
-    hparams = Qwen3NextParams
+class _DeltaHybrid(Decoder[P]):
+    @abstractmethod
+    def delta_net(self, hp: P, at: Name) -> Block: ...
 
-    def layer(self, hp: Qwen3NextParams, at: Name) -> Block:
-        mixer = _GatedAttention(at(hf="self_attn"), hp) if hp.attends(at.layer) else DeltaNet(at(hf="linear_attn"), hp)
-        routed = Experts(at(hf="mlp"), hp.n_embd, hp.n_ff_expert, hp.n_expert, hp.n_expert_used)
+    @abstractmethod
+    def feed_forward(self, hp: P, at: Name) -> Block: ...
+
+    def layer(self, hp: P, at: Name) -> Block:
+        attends = hp.attends(at.layer)
+        mixer = _GatedAttention(at(hf="self_attn"), hp) if attends else self.delta_net(hp, at(hf="linear_attn"))
         return Chain(
             Residual(self.norm(hp, at("attn_norm", "input_layernorm")), mixer),
             Residual(
                 self.norm(hp, at("post_attention_norm", "post_attention_layernorm")),
-                Sum(routed, _SharedExpert(at(hf="mlp"), hp)),
+                self.feed_forward(hp, at(hf="mlp")),
             ),
         )
 
-    def norm(self, hp: Qwen3NextParams, at: Name) -> Block:
+    def norm(self, hp: P, at: Name) -> Block:
         return RMSNorm(at, hp.n_embd, hp.eps, centred=True)
 
-    def implied_keys(self, hp: Qwen3NextParams, format: Format) -> Mapping[str, Any]:
+    def implied_keys(self, hp: P, format: Format) -> Mapping[str, Any]:
         if format == "gguf":
             return {"ssm.inner_size": hp.n_value_head * hp.d_state}
         return {
@@ -85,5 +89,33 @@ class Qwen3Next(Decoder[Qwen3NextParams]):
             "mlp_only_layers": [],
         }
 
+
+@register
+class Qwen3Next(_DeltaHybrid[Qwen3NextParams]):
+    name = "qwen3next"
+    hf_type = "qwen3_next"
+    hf_class = "Qwen3NextForCausalLM"
+    hparams = Qwen3NextParams
+
+    def delta_net(self, hp: Qwen3NextParams, at: Name) -> Block:
+        return DeltaNet(at, hp)
+
+    def feed_forward(self, hp: Qwen3NextParams, at: Name) -> Block:
+        return Sum(Experts(at, hp.n_embd, hp.n_ff_expert, hp.n_expert, hp.n_expert_used), _SharedExpert(at, hp))
+
     def courtesy_keys(self, hp: Qwen3NextParams, format: Format) -> Mapping[str, Any]:
         return {"feed_forward_length" if format == "gguf" else "intermediate_size": hp.n_ff_shared}
+
+
+@register
+class Qwen35(_DeltaHybrid[Qwen35Params]):
+    name = "qwen35"
+    hf_type = "qwen3_5_text"
+    hf_class = "Qwen3_5ForCausalLM"
+    hparams = Qwen35Params
+
+    def delta_net(self, hp: Qwen35Params, at: Name) -> Block:
+        return TiledDeltaNet(at, hp)
+
+    def feed_forward(self, hp: Qwen35Params, at: Name) -> Block:
+        return GatedMLP(at, hp.n_embd, hp.n_ff)

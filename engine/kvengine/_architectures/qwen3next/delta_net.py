@@ -1,44 +1,25 @@
 """A recurrent mixer with a matrix a head, which the gated delta rule updates."""
 
-from typing import Any
-
 import numpy as np
 
 from kvengine.ext import (
+    DELTA,
     LOG_RATE,
     OUTPUT_GAIN,
-    Array,
     Block,
     CausalConv,
     Graph,
     HostArray,
     Linear,
     Name,
-    Recurrence,
     RMSNorm,
     Role,
     StateSpec,
     Tensor,
     Transform,
-    fused,
 )
 
 from .params import Qwen3NextParams
-
-
-@fused
-def _correct(xp: Any, state: Array, k: Array, v: Array, held: Array, beta: Array) -> None:
-    state += k * ((v - held) * beta)
-
-
-def _delta_step(xp: Any, state: Array, v: Array, q: Array, k: Array, decay: Array, beta: Array) -> tuple[Array, Array]:
-    """The state is (sequences, key heads, value heads of each, keys, values); `v`, `q` and `k` are rows."""
-    state = state * decay
-    _correct(xp, state, k.transpose(0, 1, 2, 4, 3), v, xp.matmul(k, state), beta)
-    return state, xp.matmul(q, state)
-
-
-DELTA = Recurrence("delta", _delta_step)
 
 
 def _by_key_head(n_key_head: int, *widths: int) -> Transform:
