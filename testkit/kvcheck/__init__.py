@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvcheck.cases.case import ServerOptions as ServerOptions
     from kvcheck.cases.decode import Decode as Decode
     from kvcheck.cases.decode import Feed as Feed
+    from kvcheck.cases.image import Image as Image
     from kvcheck.cases.files import format_case as format_case
     from kvcheck.cases.files import load_case as load_case
     from kvcheck.cases.files import parse_case as parse_case
@@ -84,6 +85,7 @@ _EXPORTS = {
     "kvcheck.api": "CheckFailed check find_faults load_target replay run_case",
     "kvcheck.cases.case": "Case ContextOptions ServerOptions",
     "kvcheck.cases.decode": "Decode Feed",
+    "kvcheck.cases.image": "Image",
     "kvcheck.cases.files": "format_case load_case parse_case save_case",
     "kvcheck.cases.ops": "Clear Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
     "kvcheck.cases.outcome": "Failure Kind Outcome Status Step",

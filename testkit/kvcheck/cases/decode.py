@@ -1,12 +1,13 @@
 """The operation that feeds tokens, and returns logits."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 
 from kvcheck.cases.fields import Flag, Number, NumberOrNull, Table, Text, read_fields, read_table, read_value
+from kvcheck.cases.image import Image
 from kvcheck.cases.operation import Batching, Operation
 from kvcheck.errors import CaseError
 
@@ -22,6 +23,11 @@ class Feed(NamedTuple):
     start: int | None = None
     """The first position. None continues the sequence."""
 
+    def positions(self, next_pos: int, image: Image | None = None) -> Sequence[int]:
+        """Given the position that follows the sequence's highest."""
+        start = max(next_pos - bool(image and image.first), 0) if self.start is None else self.start
+        return [start] * len(self.tokens) if image else range(start, start + len(self.tokens))
+
 
 @dataclass(frozen=True)
 class _Typed:
@@ -29,6 +35,7 @@ class _Typed:
     start: Table = field(default_factory=dict)
     logits: Text = "all"
     interleave: Flag = False
+    image: Table = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class Decode(Operation):
     logits: _Logits = "all"
     interleave: bool = False
     """Order the batch by turns instead of feed by feed. It has no effect if two feeds share a sequence."""
+    image: Image | None = field(default=None, kw_only=True)
+    """With one, each feed's tokens are patches of such an image, row by row."""
 
     def order(self) -> list[tuple[int, int]]:
         """The batch's tokens, each as its feed's index and its index in that feed."""
@@ -58,12 +67,14 @@ class Decode(Operation):
                 raise CaseError(f'the keys of "tokens" are sequence ids, as in "0" or "0,1", not {key!r}') from None
             start = read_value(starts.get(key), NumberOrNull, '"start"')
             feeds.append(Feed(seqs, read_value(tokens, _Tokens, f"the tokens of sequence {key}"), start))
-        return cls(tuple(feeds), read_value(typed.logits.lower(), _Logits, '"logits"'), typed.interleave)
+        image = read_fields(Image, typed.image, '"image"') if typed.image else None
+        return cls(tuple(feeds), read_value(typed.logits.lower(), _Logits, '"logits"'), typed.interleave, image=image)
 
     def to_json(self) -> dict[str, Any]:
         feeds = {",".join(map(str, feed.seqs)): feed for feed in self.feeds}
         starts = {key: feed.start for key, feed in feeds.items() if feed.start is not None}
         data = {"tokens": {key: list(feed.tokens) for key, feed in feeds.items()}, "start": starts, **super().to_json()}
+        data["image"] = self.image and {key: value for key, value in vars(self.image).items() if value}
         return {key: value for key, value in data.items() if value and key != "feeds"}
 
     def __str__(self) -> str:
@@ -72,13 +83,16 @@ class Decode(Operation):
             + f" from {start}" * (start is not None)
             for seqs, tokens, start in self.feeds
         )
+        feeds += f", as {self.image}" * bool(self.image)
         return f"decode {feeds}" + " interleaved" * self.interleave + f" logits={self.logits}" * (self.logits != "all")
 
     @classmethod
     def labels(cls) -> tuple[str, ...]:
-        return ("shared decode",)
+        return "shared decode", "image"
 
     def label(self) -> str | None:
+        if self.image:
+            return "image"
         return self.labels()[0] if any(len(feed.seqs) > 1 for feed in self.feeds) else None
 
     def ids(self) -> list[int]:
@@ -95,26 +109,29 @@ class Decode(Operation):
     def size(self) -> tuple[int, int, int, int]:
         return (
             sum(len(feed.tokens) * len(feed.seqs) + (feed.start is not None) for feed in self.feeds),
-            self.logits != "all" or self.interleave,
+            (self.logits != "all" or self.interleave) + bool(self.image) + bool(self.image and self.image.first),
             sum(self.ids()),
             sum(token != i for feed in self.feeds for i, token in enumerate(feed.tokens, 1)),
         )
 
     def simpler(self) -> Iterator[Self]:
         yield replace(self, logits="all", interleave=False)
+        if self.image:
+            yield from (replace(self, image=image) for image in (None, Image(self.image.columns)))
         counting = (feed._replace(tokens=tuple(range(1, len(feed.tokens) + 1))) for feed in self.feeds)
         yield replace(self, feeds=tuple(counting))
 
     def unbatched(self, batching: Batching) -> Iterator["Decode"]:
         if batching is Batching.MULTI_SEQUENCE:
-            yield from (Decode((feed,), self.logits) for feed in self.feeds)
+            yield from (Decode((feed,), self.logits, image=self.image) for feed in self.feeds)
         elif not self._disjoint() and len(self.feeds) > 1:
-            yield from (single for feed in self.feeds for single in Decode((feed,), self.logits).unbatched(batching))
+            yield from (one for each in self.unbatched(Batching.MULTI_SEQUENCE) for one in each.unbatched(batching))
         else:
             for j in range(max(len(feed.tokens) for feed in self.feeds)):
                 going = [(i, feed) for i, feed in enumerate(self.feeds) if j < len(feed.tokens)]
                 feeds = tuple(Feed(feed.seqs, feed.tokens[j : j + 1], None if j else feed.start) for _, feed in going)
-                yield Decode(feeds, "all" if any(self.wants_logits(i, j) for i, _ in going) else "none")
+                image = self.image and replace(self.image, first=self.image.first + j)
+                yield Decode(feeds, "all" if any(self.wants_logits(i, j) for i, _ in going) else "none", image=image)
 
     def _disjoint(self) -> bool:
         return len(set(self.ids())) == len(self.ids())

@@ -27,6 +27,7 @@ class Cause(enum.StrEnum):
 
     WRONG_STATE = "wrong state"
     WRONG_WINDOW = "wrong window"
+    WRONG_SELECTION = "wrong selection"
     WRONG_ROTATION = "wrong rotation"
     EXTRA_TOKEN = "extra token"
     MISSING_TOKEN = "missing token"

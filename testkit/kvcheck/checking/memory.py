@@ -62,6 +62,8 @@ class MemoryCheck:
     def __init__(self, target: Target, case: Case, explain: bool, watch: Watcher = lambda event: None) -> None:
         self.history = History.empty(case.build_model(), case.context)
         self.capabilities = target.capabilities(self.history.model, case.context)
+        if case.self_replay:  # a replay has no route through an image
+            self.capabilities = dataclasses.replace(self.capabilities, images=False)
         self.steps: list[Step] = []
         self.tally = Tally()
         self._reached: set[str] = set()

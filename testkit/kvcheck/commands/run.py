@@ -26,7 +26,7 @@ from kvcheck.targets.setup import build_of, format_of
 from kvcheck.workers.pool import Pool
 from kvengine import EngineError
 
-ONE_OF_EACH_KIND = ("llama", "gemma3", "mamba2", "granitehybrid")
+ONE_OF_EACH_KIND = ("llama", "gemma3", "deepseek32", "mamba2", "granitehybrid")
 _AT_ONCE = 4
 """How many architectures take turns. More would push each other's models out of the caches."""
 

@@ -104,6 +104,7 @@ class _Suspects:
     def guesses(self) -> Iterator[tuple[Cause, str, Distortion]]:
         yield from ((Cause.WRONG_STATE, *guess) for guess in self._wrong_states())
         yield from ((Cause.WRONG_WINDOW, *guess) for guess in self._wrong_windows())
+        yield from ((Cause.WRONG_SELECTION, *guess) for guess in self._wrong_selections())
         families = {
             Cause.WRONG_ROTATION: self._wrong_turns,
             Cause.EXTRA_TOKEN: self._extra_tokens,
@@ -157,13 +158,28 @@ class _Suspects:
             for text, (old, new) in others.items():
                 yield f"Wrong window: {text}.", _with_window(old, new)
 
+    def _wrong_selections(self) -> Iterator[Guess]:
+        for top_k in dict.fromkeys(indexer.top_k for indexer in self._spec.indexers):
+            yield f"Wrong selection: {self._who} attends to every token, not to {top_k}.", _with_top_k(2**31)
+            for other in filter(None, (top_k + 1, top_k - 1)):
+                yield f"Wrong selection: {self._who} attends to {other} tokens, not to {top_k}.", _with_top_k(other)
+        for name, moves in self._named_moves().items() if self._spec.indexers else ():
+            keys = [key._replace(index_turn=-moves.get(key.record, 0)) for key in self._keys]
+            yield f"Wrong selection: the index keys of {self._who} were not rotated for {name}.", Distortion(keys=keys)
+
+    @functools.cached_property
+    def _shifts(self) -> dict[int, dict[Record, int]]:
+        return {event.number: _moves(event) for event in self._events if isinstance(event.op, Shift)}
+
+    def _named_moves(self) -> dict[str, dict[Record, int]]:
+        named = {f"the move in step {number}": moves for number, moves in reversed(self._shifts.items())}
+        if len(named) > 1:
+            named["every move"] = {r: sum(moves.get(r, 0) for moves in self._shifts.values()) for r in self._own}
+        return named
+
     def _wrong_turns(self) -> Iterator[tuple[str, list[Key]]]:
-        shifts = {event.number: _moves(event) for event in self._events if isinstance(event.op, Shift)}
-        named = {f"the move in step {number}": moves for number, moves in reversed(shifts.items())}
-        if len(shifts) > 1:
-            named["every move"] = {r: sum(moves.get(r, 0) for moves in shifts.values()) for r in self._own}
         ropes = list(dict.fromkeys(spec.rope for spec in self._spec.attention if spec.rope))
-        for name, moves in named.items():
+        for name, moves in self._named_moves().items():
             deltas = [moves.get(key.record, 0) for key in self._keys]
             if not any(deltas):
                 continue
@@ -180,7 +196,7 @@ class _Suspects:
             for rope in ropes if len(ropes) > 1 else ():
                 text = f"Wrong rotation: for {name}, the keys of {self._who} were rotated at another layer's rates"
                 yield text, [k._replace(turn=-d, borrowed=(d, rope)) for k, d in pairs]
-        totals = {sum(moves.values()) // max(len(moves), 1) for moves in shifts.values()} - {0}
+        totals = {sum(moves.values()) // max(len(moves), 1) for moves in self._shifts.values()} - {0}
         for turn in (*totals, *(-total for total in totals), 1, -1) if ropes else ():
             for i, key in enumerate(self._keys):
                 text = f"Wrong rotation: the key at position {key.pos} of {self._who} is turned as for {key.pos + turn}"
@@ -241,6 +257,10 @@ class _Suspects:
 
 def _with_window(old: Window | None, new: Window | None) -> Distortion:
     return Distortion(spec=lambda spec: replace(spec, window=new), in_layers=lambda spec: spec.window == old)
+
+
+def _with_top_k(top_k: int) -> Distortion:
+    return Distortion(spec=lambda spec: replace(spec, indexer=spec.indexer and replace(spec.indexer, top_k=top_k)))
 
 
 def _moves(event: Event) -> dict[Record, int]:

@@ -21,6 +21,8 @@ class Key(NamedTuple):
     """How many positions too far its key is rotated."""
     borrowed: tuple[int, Rope | None] = (0, None)
     """A further turn, at the rates of another layer."""
+    index_turn: int = 0
+    """A further turn of its index key alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +49,9 @@ def distorted_logits(model: Model, past: Sequence[Entry], new: Entry, distortion
 
 class _Distorted(Reference):
     def __init__(self, model: Model, past: Sequence[Entry], new: Entry, distortion: Distortion) -> None:
-        super().__init__(model, past, [Entry(Record(new.record.token, new.record.depth), new.pos)])
+        super().__init__(
+            model, past, [Entry(Record(new.record.token, new.record.depth, place=new.record.place), new.pos)]
+        )
         self._distortion = distortion
 
     def attention(self, spec: AttentionSpec, q: HostArray, sinks: HostArray | None) -> HostArray:
@@ -70,9 +74,13 @@ class _Distorted(Reference):
 
 
 def _entry(spec: AttentionSpec, key: Key) -> Entry:
-    if not key.turn and not key.borrowed[0]:
+    if not key.turn and not key.borrowed[0] and not key.index_turn:
         return Entry(key.record, key.pos)
+    indexes = {}
+    if indexer := spec.indexer:
+        index, turn = key.record.indexes[indexer.layer], np.array([key.turn + key.index_turn])
+        indexes[indexer.layer] = index._replace(key=rotated(indexer.rope, index.key[None], turn)[0])
     layer = spec.layer if spec.source is None else spec.source
     turned = rotated(spec.rope, key.record.keys[layer][None], np.array([key.turn]))
     turned = rotated(key.borrowed[1], turned, np.array([key.borrowed[0]]))
-    return Entry(replace(key.record, keys={layer: turned[0]}), key.pos)
+    return Entry(replace(key.record, keys={layer: turned[0]}, indexes=indexes), key.pos)

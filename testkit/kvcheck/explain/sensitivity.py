@@ -36,7 +36,8 @@ def sensitivity(
                 right[length, token] = distorted_logits(model, entries[:length], probe, Distortion())
             wrong = distorted_logits(model, entries[:length], probe, distortion)
             errors.append(float(relative_errors(wrong, right[length, token])))
-        effects.setdefault(fault, []).append(max(errors))
+        if max(errors) > 1e-12 or not model.memory_spec.indexers:  # else no probe selects the token
+            effects.setdefault(fault, []).append(max(errors))
     return effects
 
 

@@ -24,6 +24,7 @@ from kvcheck.findings.finding import Finding
 from kvcheck.findings.matchable import require_matchable
 from kvcheck.findings.patterns import Pattern, lowered
 from kvcheck.models.catalogue import same_architecture
+from kvcheck.models.names import spellings
 from kvcheck.targets.protocol import Target, version_of
 from kvengine.ext import staged, unknown
 
@@ -81,7 +82,10 @@ class Known:
         return (
             self.target == target.name.strip().lower()
             and _is_among(version_of(target), self.versions)
-            and (_is_among(arch, self.archs) or any(same_architecture(name, arch) for name in self.archs))
+            and (
+                any(_is_among(name, self.archs) for name in spellings(arch))
+                or any(same_architecture(name, arch) for name in self.archs)
+            )
         )
 
 

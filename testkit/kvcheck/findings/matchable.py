@@ -14,6 +14,7 @@ from kvcheck.findings.patterns import Pattern
 from kvcheck.levels import MEMORY, level_of
 from kvcheck.models import long_tail
 from kvcheck.models.catalogue import same_architecture
+from kvcheck.models.promoted import PROMOTED
 from kvcheck.targets.choice import BUILT_IN, SERVERS
 from kvcheck.targets.protocol import Target
 from kvcheck.targets.setup import build_of
@@ -69,7 +70,7 @@ def _require_setting(name: str, value: Any, archs: Sequence[str]) -> None:
     exact = {each.name: each for each in architectures()}
     if name in OPTION_NAMES:
         makers: list[Callable[[], object]] = [lambda: ContextOptions(**{name: value})]
-    elif archs and all("*" in arch or arch in exact for arch in archs) and name not in ("seed", "format"):
+    elif archs and all("*" in a or a in exact.keys() - PROMOTED for a in archs) and name not in ("seed", "format"):
         hparams = {each: {field.name for field in dataclasses.fields(a.hparams)} for each, a in exact.items()}
         if not any(name in names for names in hparams.values()):
             raise UsageError(unknown("option or hyperparameter", name, set(OPTION_NAMES).union(*hparams.values())))

@@ -7,6 +7,7 @@ from kvcheck.cases.case import Case, ContextOptions, split_settings
 from kvcheck.cases.ops import Load, Op
 from kvcheck.errors import UsageError
 from kvcheck.generate.choices import Choices
+from kvcheck.generate.images import Images
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.workloads import ALL_EDITS, EDITS, Move, Workloads
 from kvcheck.models.catalogue import hparam_draws
@@ -22,7 +23,8 @@ def draw_case(target: Target, recipe: Recipe, choices: Choices) -> Case:
     """It stays inside the target's preconditions."""
     case = draw_setup(target, recipe, choices)
     history = History.empty(case.build_model(), case.context)
-    moves = MoveList(history, target.capabilities(history.model, case.context), recipe.strict)
+    capabilities = target.capabilities(history.model, case.context)
+    moves = MoveList(history, replace(capabilities, images=False) if case.self_replay else capabilities, recipe.strict)
     # Swarm testing: a case with only some kinds of edit piles them up, and gets where an even mix does not.
     swarm = [move for move, weight in EDITS if not choices.one_in(2) for _ in range(weight)]
     choices.repeat(recipe.length, lambda each: moves.draw(each, swarm))
@@ -63,7 +65,9 @@ class MoveList:
         # As likely as a pick from `edits`, but it keeps its meaning while Hypothesis shrinks the choice of those.
         if choices.below(5) >= 2 and edits and self._history.live():
             move = pick if (pick := choices.pick(ALL_EDITS)) in edits else choices.pick(edits)
-        for op in move(Workloads(self._history, choices)):
+        has_images = self._capabilities.images and self._history.model.memory_spec.patch_width
+        is_image = has_images and choices.one_in(6)
+        for op in Images(self._history, choices).image() if is_image else move(Workloads(self._history, choices)):
             if isinstance(op, Load) and op.slot not in self._history.slots:
                 continue
             verdict = judge(self._history, op)

@@ -15,6 +15,7 @@ from kvcheck.models.hf.model import HfFolder, read_config
 from kvcheck.models.listing import Listing, listings, missing_libraries
 from kvcheck.models.long_tail import LIBRARIES
 from kvcheck.models.names import canonical_name, exact_name, in_long_tail, same_architecture
+from kvcheck.models.promoted import is_promoted, means_exact
 from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.models.served import SERVED, ServedModel
 from kvcheck.models.tiny import tiny_model
@@ -54,7 +55,7 @@ def build_model(arch: str, settings: Mapping[str, Any], build: Build | None = No
         model = open_model(_path(settings, "path"), build)
     elif "like" in settings:
         model = _like(_path(settings, "like"), _modified(_path(settings, "like")), _frozen(settings), build)
-    elif exact_name(arch):
+    elif means_exact(arch, settings):
         return tiny_model(arch, **settings)
     else:
         return _long_tail(arch, _frozen(settings), build)
@@ -70,7 +71,7 @@ def settings_for(arch: str, settings: Mapping[str, Any], model_format: str | Non
         if path.exists() and is_gguf(path) != (model_format == "gguf"):
             wanted = "a GGUF file" if model_format == "gguf" else "a config.json"
             raise ModelError(f"a model like {path} keeps that file's format, and one like {wanted} is needed here")
-    if model_format is None or settings.keys() & {"like", "path"} or exact_name(arch):
+    if model_format is None or settings.keys() & {"like", "path"} or means_exact(arch, settings):
         return dict(settings)
     if settings.get("format", model_format) != model_format:
         raise ModelError(f"the format must be {model_format} here, not {settings['format']}")
@@ -132,7 +133,11 @@ def _opened(path: Path, modified: int, build: Build | None) -> AnyModel:
     with contextlib.suppress(ModelError, OSError):  # the engine has its own words for a file that it cannot read
         arch = read_config(path)["model_type"] if path.is_dir() else read_gguf_header(path).arch
     if arch is None or exact_name(arch):
-        return Model.load(path)
+        try:
+            return Model.load(path)
+        except ModelError:
+            if arch is None or not is_promoted(arch):  # else it is a variant that only its own library computes
+                raise
     return HfFolder(path) if path.is_dir() else GgufFile(path, build)
 
 

@@ -1,11 +1,12 @@
 """Every architecture that can be named here, for `kvcheck list`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from kvcheck.models import long_tail
 from kvcheck.models.long_tail import HOW_TO_GET, LIBRARIES, installed
 from kvcheck.native.build import Build
-from kvengine.ext import Source, architectures, folded_name
+from kvengine.ext import Architecture, Source, architectures, folded_name
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,7 @@ class Listing:
 
 def listings(build: Build | None = None) -> list[Listing]:
     """The exact architectures, and then the long tail of the libraries that are installed."""
-    exact = [
-        Listing(
-            a.name, a.create_memory(a.load_hparams(Source({}))).kind, "exact", ("gguf", "hf")[: 1 + bool(a.hf_type)]
-        )
-        for a in architectures()
-    ]
+    exact = [Listing(a.name, _memory(a), "exact", ("gguf", "hf")[: 1 + bool(a.hf_type)]) for a in architectures()]
     taken = {folded_name(name) for a in architectures() for name in (a.name, a.hf_type or "")}
     tail: dict[str, Listing] = {}
     for model_format in LIBRARIES:
@@ -32,6 +28,11 @@ def listings(build: Build | None = None) -> list[Listing]:
                 row = tail.get(folded_name(name)) or Listing(name, kind, "self-replay", ())
                 tail[folded_name(name)] = Listing(row.name, row.memory, row.oracle, (model_format, *row.formats))
     return [*exact, *sorted(tail.values(), key=lambda row: row.name)]
+
+
+def _memory(architecture: Architecture[Any]) -> str:
+    spec = architecture.create_memory(architecture.load_hparams(Source({})))
+    return spec.kind + "+images" * bool(spec.patch_width)
 
 
 def missing_libraries(build: Build | None = None) -> dict[str, str]:

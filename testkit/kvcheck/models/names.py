@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import itertools
 
 from kvcheck.models import long_tail
 from kvcheck.models.gguf.recipes import NOT_CAUSAL
@@ -22,6 +23,12 @@ def exact_name(arch: str) -> str | None:
     return None
 
 
+def spellings(arch: str) -> list[str]:
+    """The name itself, and then its GGUF and Hugging Face spellings, if it is exact."""
+    exact = find_architecture(arch) if exact_name(arch) else None
+    return [arch, *filter(None, (exact.name, exact.hf_type) if exact else ())]
+
+
 def same_architecture(one: str, other: str) -> bool:
     return folded_name(exact_name(one) or one) == folded_name(exact_name(other) or other)
 
@@ -29,8 +36,8 @@ def same_architecture(one: str, other: str) -> bool:
 def in_long_tail(arch: str, wanted: str | None, build: Build | None) -> tuple[str, str]:
     """The name in its library's spelling, and that library's format."""
     formats = [wanted] if wanted else list(LIBRARIES)
-    for each in formats:
-        if name := spelling(arch, installed(each, build)):
+    for each, typed in itertools.product(formats, spellings(arch)):
+        if name := spelling(typed, installed(each, build)):
             return name, each
     for each in formats:
         if not installed(each, build) and spelling(arch, long_tail.recorded(each)):

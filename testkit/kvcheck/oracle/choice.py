@@ -9,6 +9,7 @@ import numpy as np
 from kvcheck.cases.case import Case
 from kvcheck.cases.operation import Operation
 from kvcheck.errors import Unsupported
+from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.history import Entry, Record
 from kvcheck.oracle.onepass import OnePass, Piece, suits
 from kvcheck.oracle.reference import reference_logits
@@ -48,10 +49,13 @@ class ExactOracle:
 class SelfReplayOracle:
     """It asks other sessions of the target, by a route that shares little with the case's own."""
 
-    def __init__(self, replayer: Replayer) -> None:
+    def __init__(self, replayer: Replayer, model: AnyModel) -> None:
         self._replayer = replayer
+        self._ties = ExactOracle(model) if isinstance(model, Model) and model.memory_spec.indexers else None
 
     def logits(self, pieces: Sequence[Piece]) -> HostArray:
+        if self._ties:  # only for the margins: rounding can flip a selection between two routes as well
+            self._ties.logits(pieces)
         return np.concatenate([self._replayed(past, new) for past, new in pieces])
 
     def _replayed(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
@@ -68,4 +72,4 @@ def exact_model(case: Case) -> Model | None:
 def oracle_for(case: Case, replayer: Replayer) -> Oracle:
     if reason := getattr(case.build_model(), "unfit", None):
         raise Unsupported(f"{case.build_model().arch} cannot be judged, as {reason}")
-    return ExactOracle(model) if (model := exact_model(case)) else SelfReplayOracle(replayer)
+    return ExactOracle(model) if (model := exact_model(case)) else SelfReplayOracle(replayer, case.build_model())

@@ -4,10 +4,10 @@ import enum
 from dataclasses import dataclass
 from typing import Literal
 
-from kvcheck.cases.decode import Decode
+from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Load, RangeEdit, SeqCp, SeqDiv, SeqRm, Shift
-from kvcheck.oracle.history import History, Sequence
+from kvcheck.oracle.history import History, Sequence, additions
 
 
 class Duty(enum.Enum):
@@ -27,6 +27,7 @@ class Reason(enum.StrEnum):
     BAD_TOKEN = "a token is outside the vocabulary"
     STRANGERS = "one token goes to sequences with different histories"
     BAD_START = "a decode must continue at the highest position + 1"
+    NO_IMAGES = "the model takes no images"
     REORDERS = "the move changes the order of tokens"
     OUT_OF_RANGE = "a position is below zero or past the model's last"
     NO_ROOM = "the tokens, counted without sharing, exceed the capacity"
@@ -80,17 +81,39 @@ def _invalid(history: History, op: Operation) -> Reason | None:
         if isinstance(history.slots[op.slot], tuple) != (op.seq is None):
             return Reason.OTHER_SNAPSHOT
     if isinstance(op, Decode):
+        if op.image and not history.model.memory_spec.patch_width:
+            return Reason.NO_IMAGES
         for feed in op.feeds:
             sequences = [history.seqs[seq] for seq in feed.seqs]
             if not all(0 <= token < history.model.n_vocab for token in feed.tokens):
                 return Reason.BAD_TOKEN
-            if len(sequences) > 1 and len({tuple((r.token, pos) for r, pos in s.entries) for s in sequences}) > 1:
+            if (
+                len(sequences) > 1
+                and len({tuple((r.token, r.place, pos) for r, pos in s.entries) for s in sequences}) > 1
+            ):
                 return Reason.STRANGERS
-            if sequences[0].entries and feed.start not in (None, sequences[0].next_pos):
+            if sequences[0].entries and not _may_start(history, op, feed):
                 return Reason.BAD_START
             if len(op.feeds) > 1:
-                history = history.fed(feed)
+                history = history.fed(feed, op.image)
     return None
+
+
+def _may_start(history: History, op: Decode, feed: Feed) -> bool:
+    """Where a model takes images, positions may skip, and a patch may have the highest one so far."""
+    next_pos = history.seqs[feed.seqs[0]].next_pos
+    if feed.start is None or feed.start == next_pos:
+        return True
+    return bool(history.model.memory_spec.patch_width) and feed.start >= next_pos - bool(op.image)
+
+
+def needs_axes(history: History, op: Operation, verdict: Verdict) -> bool:
+    """Whether it is an image, or a valid decode that skips positions."""
+    if not isinstance(op, Decode) or op.image:
+        return isinstance(op, Decode)
+    if verdict.duty is Duty.MUST_REFUSE or not history.model.memory_spec.patch_width:
+        return False
+    return any(past and new[0].pos > past[-1].pos + 1 for _, _, past, new in additions(history, op, verdict.after))
 
 
 def _invalid_result(after: History) -> Reason | None:

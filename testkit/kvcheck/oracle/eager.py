@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from kvcheck.cases.image import embedding
+from kvcheck.oracle.history import Entry
 from kvengine import Model
-from kvengine.ext import Array, Graph, HostArray, Op
+from kvengine.ext import Array, Graph, HostArray, Op, Rope
 
 _float64_weights: weakref.WeakKeyDictionary[Model, dict[str, HostArray]] = weakref.WeakKeyDictionary()
 
@@ -15,15 +17,16 @@ _float64_weights: weakref.WeakKeyDictionary[Model, dict[str, HostArray]] = weakr
 class EagerGraph(Graph):
     """Its tensors are NumPy arrays. A subclass supplies `attend` and `recur`."""
 
-    def __init__(self, model: Model, tokens: Sequence[int], positions: Sequence[int]) -> None:
+    def __init__(self, model: Model, new: Sequence[Entry]) -> None:
         if model not in _float64_weights:
             _float64_weights[model] = {name: array.astype(np.float64) for name, array in model.weights.items()}
         self.model = model
-        self.margins = np.full(len(tokens), np.inf)
+        self.margins = np.full(len(new), np.inf)
         """How near each token came to a jump, such as a change of experts."""
         self._weights = _float64_weights[model]
-        self._tokens = np.array(tokens)
-        self._positions = np.array(positions)
+        self._tokens = np.array([entry.record.token for entry in new])
+        self._positions = np.array([entry.pos for entry in new])
+        self._places = [entry.record.place for entry in new]
 
     def logits(self) -> HostArray:
         return np.asarray(self.model.architecture.build_graph(self, self.model.hparams))
@@ -46,6 +49,14 @@ class EagerGraph(Graph):
 
     def positions(self) -> Array:
         return self._positions
+
+    def with_patches(self, x: Array) -> Array:
+        rows = zip(x, self._tokens, self._places, strict=True)
+        return np.array([row if place is None else embedding(token, len(row)) for row, token, place in rows])
+
+    def offsets(self, rope: Rope) -> HostArray:
+        """(tokens, pairs): what a patch's row or column adds to its position. No later move changes that."""
+        return np.array([(0, *(place or (0, 0))) for place in self._places])[:, rope.axes]
 
     def outputs(self, x: Array) -> Array:
         return x

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.cases.decode import Decode, Feed
+from kvcheck.cases.image import Image
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Clear, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.models.catalogue import AnyModel
@@ -34,6 +35,8 @@ class Record:
     margin: float = float("inf")
     """How near it, or any token that it saw, came to a jump such as a change of experts."""
     indexes: dict[int, Index] = field(default_factory=dict)
+    place: tuple[int, int] | None = None
+    """Its row and column, if it is a patch of an image."""
 
 
 class Entry(NamedTuple):
@@ -103,7 +106,7 @@ class History:
             case Decode(feeds):
                 history = self
                 for feed in feeds:
-                    history = history.fed(feed)
+                    history = history.fed(feed, op.image)
                 return history
             case SeqRm(seq, p0, p1):
                 for each in range(len(seqs)) if seq is None else [seq]:
@@ -128,17 +131,18 @@ class History:
                     seqs[seq] = snapshot
         return replace(self, seqs=tuple(seqs))
 
-    def fed(self, feed: Feed) -> "History":
+    def fed(self, feed: Feed, image: Image | None = None) -> "History":
         """With a new record for each token. Sequences that were the same get the same records."""
         seqs = list(self.seqs)
         added: dict[tuple[Entry, ...], tuple[Entry, ...]] = {}
         for seq in feed.seqs:
             old = seqs[seq]
             if old.entries not in added:
-                start = old.next_pos if feed.start is None else feed.start
+                positions = feed.positions(old.next_pos, image)
                 depth = old.entries[-1].record.depth if old.entries else 0
                 added[old.entries] = tuple(
-                    Entry(Record(token, depth + i + 1), start + i) for i, token in enumerate(feed.tokens)
+                    Entry(Record(token, depth + i + 1, place=image and image.place(i)), positions[i])
+                    for i, token in enumerate(feed.tokens)
                 )
             entries = old.entries + added[old.entries]
             rewindable = min(old.rewindable + len(feed.tokens), self.options.n_rollback)

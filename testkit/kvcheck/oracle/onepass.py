@@ -12,7 +12,7 @@ import numpy as np
 
 from kvcheck.oracle.eager import EagerGraph
 from kvcheck.oracle.history import Entry, Record
-from kvcheck.oracle.reference import rotated
+from kvcheck.oracle.reference import placed, rotated, selected
 from kvengine import Model
 from kvengine.ext import Array, HostArray, Recurrence, Window
 
@@ -91,9 +91,11 @@ class _View(NamedTuple):
 class Pass(EagerGraph):
     def __init__(self, kept: OnePass, pieces: Sequence[Piece]) -> None:
         self._new = [entry for _, new in pieces for entry in new]
-        super().__init__(kept.model, [entry.record.token for entry in self._new], [entry.pos for entry in self._new])
+        super().__init__(kept.model, self._new)
         self._kept, self._pieces, self._first = kept, pieces, len(kept.parents)
         self._views: dict[Window | None, _View] = {}
+        self._selections: dict[int, HostArray] = {}
+        """By the indexer's layer, the mask that replaces the view's."""
         self._ends = set[int]()
         """The tokens that a piece follows, or ends with."""
         for past, new in pieces:
@@ -114,9 +116,19 @@ class Pass(EagerGraph):
         self.note_margins()
         return logits
 
+    def select(self, layer: int, q: Array, k: Array, weights: Array) -> None:
+        spec = next(spec for spec in self.model.memory_spec.attention if spec.layer == layer)
+        keys, view, indexer = self._kept.tables[layer, "", 2], self._view(spec.window), spec.indexer
+        assert indexer is not None
+        keys.put(self._first, k)
+        q, k = rotated(indexer.rope, q, self._positions), rotated(indexer.rope, keys.rows[view.numbers], view.positions)
+        chosen, gaps = selected(indexer, q, weights, k, view.mask == 0)
+        self._selections[layer], self.margins = np.where(chosen, 0, -np.inf), np.minimum(self.margins, gaps)
+
     def attend(self, layer: int, q: Array, k: Array, v: Array, sinks: Array = None) -> Array:
         spec = next(spec for spec in self.model.memory_spec.attention if spec.layer == layer)
         keys, values = (self._kept.tables[layer if spec.source is None else spec.source, "", i] for i in range(2))
+        q, k = placed(self, spec.rope, q), placed(self, spec.rope, k)
         if spec.source is None:
             keys.put(self._first, k)
             values.put(self._first, v)
@@ -128,7 +140,7 @@ class Pass(EagerGraph):
             scores = spec.softcap * np.tanh(scores / spec.softcap)
         if spec.slopes is not None:
             scores -= np.array(spec.slopes)[:, None, None] * view.distance
-        scores += view.mask
+        scores += self._selections[spec.indexer.layer] if spec.indexer else view.mask
         top = scores.max(axis=-1, keepdims=True)
         weights = np.exp(np.subtract(scores, top, out=scores), out=scores)
         total = weights.sum(axis=-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - top))
@@ -149,8 +161,9 @@ class Pass(EagerGraph):
             row += len(new)
         positions = np.array([entry.pos for entry in columns])
         distance = self._positions[:, None] - positions
-        mask[distance < 0] = -np.inf
-        return _View(np.array([self._kept.numbers[entry.record] for entry in columns]), positions, distance, mask)
+        numbers = np.array([self._kept.numbers[entry.record] for entry in columns])
+        mask[numbers > self._first + np.arange(len(self._new))[:, None]] = -np.inf  # decoded later
+        return _View(numbers, positions, distance, mask)
 
     def _through(self, window: Window) -> _View:
         whole, reach = self._view(None), self._positions[:, None] % window.size if window.chunked else window.size - 1

@@ -22,7 +22,7 @@ def reference_logits(model: Model, past: Sequence[Entry], new: Sequence[Entry]) 
 
 class Reference(EagerGraph):
     def __init__(self, model: Model, past: Sequence[Entry], new: Sequence[Entry]) -> None:
-        super().__init__(model, [entry.record.token for entry in new], [entry.pos for entry in new])
+        super().__init__(model, new)
         self.past = past
         self.new = new
 
@@ -39,6 +39,7 @@ class Reference(EagerGraph):
 
     def attend(self, layer: int, q: Array, k: Array, v: Array, sinks: Array = None) -> Array:
         spec = next(spec for spec in self.model.memory_spec.attention if spec.layer == layer)
+        q, k = placed(self, spec.rope, q), placed(self, spec.rope, k)
         if spec.source is None:
             for i, entry in enumerate(self.new):
                 entry.record.keys[layer], entry.record.values[layer] = k[i], v[i]
@@ -82,13 +83,17 @@ def attention(
         scores = spec.softcap * np.tanh(scores / spec.softcap)
     if spec.slopes is not None:
         scores -= np.array(spec.slopes)[:, None, None] * distance
-    visible = distance >= 0
+    visible = np.tri(*distance.shape, len(entries) - len(q), dtype=bool) & (distance >= 0)
     if spec.window is not None:
         visible &= (
             distance <= query_pos[:, None] % spec.window.size if spec.window.chunked else distance < spec.window.size
         )
-    if spec.indexer is not None:
-        visible, gaps = selected(spec.indexer, entries, visible)
+    if indexer := spec.indexer:
+        indexes = [entry.record.indexes[indexer.layer] for entry in entries]
+        index_q = rotated(indexer.rope, np.array([index.query for index in indexes[-len(q) :]]), query_pos)
+        index_k = rotated(indexer.rope, np.array([index.key for index in indexes]), key_pos)
+        index_weights = np.array([index.weights for index in indexes[-len(q) :]])
+        visible, gaps = selected(indexer, index_q, index_weights, index_k, visible)
         np.minimum(gaps, np.inf if margins is None else margins, out=margins)
 
     scores = np.where(visible, scores, -np.inf)
@@ -99,27 +104,32 @@ def attention(
     return attended.transpose(1, 0, 2)
 
 
-def selected(indexer: IndexerSpec, entries: Sequence[Entry], visible: HostArray) -> tuple[HostArray, HostArray]:
-    """The best of the keys that each query sees, and by how much the last of them beats the next, in typical scores."""
-    if len(entries) <= indexer.top_k:
-        return visible, np.full(len(visible), np.inf)
-    positions = np.array([entry.pos for entry in entries])
-    indexes = [entry.record.indexes[indexer.layer] for entry in entries]
-    keys = rotated(indexer.rope, np.array([index.key for index in indexes]), positions)[:, 0]
-    asking = indexes[-len(visible) :]
-    queries = rotated(indexer.rope, np.array([index.query for index in asking]), positions[-len(visible) :])
-    weights = np.array([index.weights for index in asking])[:, :, None]
+def selected(
+    indexer: IndexerSpec, queries: HostArray, weights: HostArray, keys: HostArray, visible: HostArray
+) -> tuple[HostArray, HostArray]:
+    """The best of the keys that each query sees, and by how much the last of them beats the next, in typical scores.
 
+    Queries and keys are rotated.
+    """
+    if len(keys) <= indexer.top_k:
+        return visible, np.full(len(queries), np.inf)
+    keys, weights = keys[:, 0], weights[:, :, None]
     scores = np.where(visible, (weights * np.maximum(queries @ keys.T, 0)).sum(axis=1), -np.inf)
     ranked = np.sort(scores, axis=-1)
     last, next_best = ranked[:, -indexer.top_k], ranked[:, -indexer.top_k - 1]
-    typical = np.linalg.norm(weights * queries, axis=(1, 2)) * np.sqrt(np.mean(keys**2))
     gaps = np.maximum(last, -1e30) - next_best  # infinite where a query sees no more than it may keep
+    key_size = np.sqrt(visible @ np.mean(keys**2, axis=-1) / visible.sum(axis=-1))
+    typical = np.linalg.norm(weights * queries, axis=(1, 2)) * key_size
     return visible & (scores >= last[:, None]), gaps / np.maximum(typical, 1e-30)
 
 
+def placed(g: EagerGraph, rope: Rope | None, x: Array) -> Array:
+    """With each patch turned by its row and column. Its position turns it further, as it does any token."""
+    return rotated(rope, x, g.offsets(rope)) if rope and rope.axes and x is not None else x
+
+
 def rotated(rope: Rope | None, x: HostArray, positions: HostArray) -> HostArray:
-    """Each pair is a complex number, turned by its position times its frequency."""
+    """Each pair is a complex number, turned by its position times its frequency. Each may have its own position."""
     if rope is None:
         return x
     start, n = rope.offset, len(rope.frequencies)
@@ -127,7 +137,7 @@ def rotated(rope: Rope | None, x: HostArray, positions: HostArray) -> HostArray:
         real, imaginary = slice(start, start + 2 * n, 2), slice(start + 1, start + 2 * n, 2)
     else:
         real, imaginary = slice(start, start + n), slice(start + n, start + 2 * n)
-    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * positions[:, None, None] * rope.frequencies)
+    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * positions.reshape(len(x), 1, -1) * rope.frequencies)
     x = x.copy()
     x[..., real], x[..., imaginary] = turned.real, turned.imag
     return x

@@ -147,7 +147,7 @@ def _remarks(result: Result, untried_anywhere: Collection[str]) -> Iterator[str]
         yield f"inconclusive: {describe_doubt(result)}"
     yield from (f"{count} cases skipped: {reason}" for reason, count in result.unsupported.items())
     if result.tally.n_near_ties:
-        yield f"{result.tally.n_near_ties} rows of logits skipped: experts nearly tied"
+        yield f"{result.tally.n_near_ties} rows of logits skipped: a choice of experts or keys nearly tied"
     yield from (f"{cache} is too blunt to show {', or '.join(faults)}" for cache, faults in result.blunt.items())
     if result.n_unopened < result.n_cases and (
         own := [each for each in result.untried if each not in untried_anywhere]

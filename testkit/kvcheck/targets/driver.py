@@ -5,27 +5,29 @@ from typing import Any
 import numpy as np
 
 from kvcheck.cases.decode import Decode
+from kvcheck.cases.image import embedding
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Clear, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.errors import UsageError
 from kvcheck.oracle.history import History
 from kvcheck.targets.protocol import Capabilities, Session
-from kvengine import Batch
+from kvengine import Batch, Patch
 
 
 def batch_of(history: History, op: Decode) -> Batch:
     """With every column filled in."""
     following = {seq: sequence.next_pos for seq, sequence in enumerate(history.seqs)}
-    starts = []
+    positions = []
     for feed in op.feeds:
-        starts.append(following.get(feed.seqs[0], 0) if feed.start is None else feed.start)
-        following.update(dict.fromkeys(feed.seqs, starts[-1] + len(feed.tokens)))
-    order = op.order()
+        positions.append(feed.positions(following.get(feed.seqs[0], 0), op.image))
+        following.update(dict.fromkeys(feed.seqs, positions[-1][-1] + 1))
+    order, image, width = op.order(), op.image, history.model.memory_spec.patch_width
     return Batch(
         tokens=[op.feeds[i].tokens[j] for i, j in order],
         seqs=[op.feeds[i].seqs for i, _ in order],
-        positions=[starts[i] + j for i, j in order],
+        positions=[positions[i][j] for i, j in order],
         logits=[op.wants_logits(i, j) for i, j in order],
+        patches=image and [Patch(embedding(op.feeds[i].tokens[j], width), *image.place(j)) for i, j in order],
     )
 
 

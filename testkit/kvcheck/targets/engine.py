@@ -40,7 +40,7 @@ class EngineTarget:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
-        return Capabilities(options=menu, shares_arithmetic=True)
+        return Capabilities(options=menu, shares_arithmetic=True, images=True)
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         if not isinstance(model, Model):

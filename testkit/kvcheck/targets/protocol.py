@@ -13,7 +13,7 @@ from kvcheck.cases.ops import OPS
 from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import AnyModel
-from kvcheck.oracle.contract import Verdict
+from kvcheck.oracle.contract import Verdict, needs_axes
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import Arithmetic
 from kvengine import Batch, Refused
@@ -52,6 +52,8 @@ class Capabilities:
     """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
     untried: Sequence[str] = ()
     """Calls and options of the engine that the adapter never uses. Reports name them."""
+    images: bool = False
+    """Whether `decode` takes `Batch.patches`, and positions that skip, if the model does."""
 
     def __post_init__(self) -> None:
         if stray := [name for name in self.ops if name not in (*OPS, "bounds", "forward", "close")]:
@@ -67,6 +69,8 @@ class Capabilities:
         """Why this operation must not be sent, if it must not."""
         if op.name not in self.ops:
             return f"the target has no {op.name}"
+        if not self.images and needs_axes(history, op, verdict):
+            return "the target takes no images, and no positions that skip"
         rules = self.preconditions if strict else (*self.preconditions, *self.quirks)
         return next((rule.text for rule in rules if rule.applies(history, op, verdict)), None)
 

@@ -61,7 +61,7 @@ def shifts_exactly(model: AnyModel) -> bool:
     """A key of the first layer depends on its own token alone, so there a shift loses nothing."""
     spec = model.memory_spec
     one_layer = isinstance(model, Model) and len(model.layers) == len(spec.attention) == 1
-    return one_layer and spec.kind == "kv" and spec.n_positions == 2**31 - 1
+    return one_layer and spec.kind == "kv" and not spec.patch_width and spec.n_positions == 2**31 - 1
 
 
 def flags(options: Options) -> list[str]:

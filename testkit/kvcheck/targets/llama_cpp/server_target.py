@@ -60,7 +60,7 @@ class LlamaServerTarget:
         capacity = min(share, options.get("kv_unified_per_slot") or share, limit)
         n_ubatch = options["n_ubatch"] or 512
         # Checkpoints are taken a micro-batch and 4 tokens before a prompt's end; in older builds, only past 64 tokens.
-        checkpoints = (n_ubatch + 4, 64, 64) if model.memory_spec.kind != "kv" else ()
+        checkpoints = (n_ubatch + 4, 64, 64) if model.memory_spec.kind not in ("kv", "sparse") else ()
         return Features(
             capacity=capacity,
             pool=pool if unified else None,

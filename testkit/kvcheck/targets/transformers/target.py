@@ -57,7 +57,7 @@ class TransformersTarget(ScriptedTarget):
             menu |= {"cache": ("default", "default", "select", "static"), "flash_attn": (False, True)}
         if spec.kind == "iswa":
             menu["swa_full"] = (False, False, False, True)
-        menu["n_rollback"] = (0, 0, 0, 4) if spec.kind == "kv" else (0, 0, 1, 2, 4, 8)
+        menu["n_rollback"] = (0, 0, 0, 4) if spec.kind in ("kv", "sparse") else (0, 0, 1, 2, 4, 8)
         arithmetic = Arithmetic(f32_angles=True)
         return Capabilities(
             ops=OPS,
