@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from kvcheck.cases.case import ServerOptions as ServerOptions
     from kvcheck.cases.decode import Decode as Decode
     from kvcheck.cases.decode import Feed as Feed
-    from kvcheck.cases.image import Image as Image
     from kvcheck.cases.files import format_case as format_case
     from kvcheck.cases.files import load_case as load_case
     from kvcheck.cases.files import parse_case as parse_case
     from kvcheck.cases.files import save_case as save_case
+    from kvcheck.cases.image import Image as Image
     from kvcheck.cases.ops import Clear as Clear
     from kvcheck.cases.ops import Load as Load
     from kvcheck.cases.ops import Op as Op

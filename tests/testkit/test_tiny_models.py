@@ -69,13 +69,19 @@ def test_rounding_stays_small_where_a_state_nearly_cancels():
     assert rounding("granitehybrid", tokens, **model) < 5e-6
 
 
-def test_the_weights_are_the_same_bytes_everywhere():
+LATER = ["deepseek32", "gemma4", "glm-dsa", "kimi-linear", "qwen35", "qwen3vl"]
+
+
+@pytest.mark.parametrize(
+    ("archs", "wanted"), [([name for name in NAMES if name not in LATER], "f730c25d509348c7"), (LATER, "XXX")]
+)
+def test_the_weights_are_the_same_bytes_everywhere(archs, wanted):
     """Saved cases depend on them. A change here changes what every such case means."""
     digest = hashlib.sha256()
-    for arch in NAMES:
+    for arch in archs:
         for _, values in sorted(kvcheck.tiny_model(arch).weights.items()):
             digest.update(values.astype("<f4").tobytes())
-    assert digest.hexdigest()[:16] == "f730c25d509348c7"
+    assert digest.hexdigest()[:16] == wanted
 
 
 def test_the_seed_changes_the_weights():

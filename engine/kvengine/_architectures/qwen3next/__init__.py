@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from kvengine.ext import (
     Block,
@@ -95,6 +95,8 @@ class Qwen3Next(_DeltaHybrid[Qwen3NextParams]):
     name = "qwen3next"
     hf_type = "qwen3_next"
     hf_class = "Qwen3NextForCausalLM"
+    # Newer builds add `eps` to the squared length of a query or a key, where transformers always adds 1e-6.
+    llama_cpp_prefers: ClassVar[Mapping[str, Any]] = {"eps": 1e-6}
     hparams = Qwen3NextParams
 
     def delta_net(self, hp: Qwen3NextParams, at: Name) -> Block:

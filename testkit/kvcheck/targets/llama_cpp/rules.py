@@ -10,8 +10,12 @@ from kvcheck.targets.protocol import Rule
 from kvengine import Model
 
 
+def _compressed(history: History) -> bool:
+    return "kv_cache_dsv4" in getattr(history.model, "memory_classes", ())
+
+
 def _one_stream(history: History) -> bool:
-    return history.options.kv_unified or len(history.seqs) == 1
+    return (history.options.kv_unified and not _compressed(history)) or len(history.seqs) == 1
 
 
 def _unknown_seq(history: History, op: Operation) -> bool:
@@ -93,7 +97,7 @@ def _unchecked_batch(history: History, op: Operation, verdict: Verdict) -> bool:
 
 
 def _jumps_forward(history: History, op: Operation, verdict: Verdict) -> bool:
-    """No exact architecture has M-RoPE, and the memory spec of another does not say."""
+    """The contract allows it where an exact model takes images. The memory spec of another does not say."""
     if not isinstance(op, Decode) or isinstance(history.model, Model) or _unknown_seq(history, op):
         return False
     return any(0 < history.seqs[feed.seqs[0]].next_pos < (feed.start or 0) for feed in op.feeds)

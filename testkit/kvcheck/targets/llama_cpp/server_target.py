@@ -73,7 +73,7 @@ class LlamaServerTarget:
             visible=functools.partial(server.after_shifts, n_ctx=capacity) if options["context_shift"] else tuple,
             cache_type=options["cache_type"],
             arithmetic=arithmetic_of(model, options["flash_attn"], self.backend),
-            hparams=pins_of(model),
+            hparams=pins_of(model, self.build),
         )
 
     def start(self, model: AnyModel, options: Options) -> server.LlamaServer:
