@@ -150,8 +150,9 @@ def test_llama4_matches_llama_cpp_across_its_fixed_chunk(record_property):
     assert np.linalg.norm(engine_logits(model) - wanted) > 0.1 * np.linalg.norm(wanted)
 
 
-# mlx-lm has no module for the first four as text models, reads gpt-oss only quantised, and has no window in gemma2.
-NOT_IN_MLX = {"bloom", "gemma3n", "lfm3", "llama4", "gpt-oss", "gemma2"}
+# mlx-lm has no module for the first six as text models, reads gpt-oss only quantised, has no window in gemma2, and no
+# shared indexers in glm-dsa.
+NOT_IN_MLX = {"bloom", "gemma3n", "lfm3", "llama4", "qwen35", "qwen3vl", "glm-dsa", "gpt-oss", "gemma2"}
 
 
 @pytest.mark.needs("mlx-lm")

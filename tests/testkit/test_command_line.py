@@ -21,7 +21,13 @@ def test_a_run_ends_with_a_table_and_leaves_nothing_behind(command, tmp_path):
     done = command("run --examples 3")
     assert done.exit_code == 0
     rows = re.findall(r"(?m)^ +(\w+) +(\w+) +\d+ +\S+e-\d+ / \S+e-\d+ +passed", done.output)
-    assert rows == [("llama", "kv"), ("gemma3", "iswa"), ("mamba2", "recurrent"), ("granitehybrid", "hybrid")]
+    assert rows == [
+        ("llama", "kv"),
+        ("gemma3", "iswa"),
+        ("deepseek32", "sparse"),
+        ("mamba2", "recurrent"),
+        ("granitehybrid", "hybrid"),
+    ]
     assert "q8_0 is too blunt to show" in done.output
     assert not list(tmp_path.iterdir())
 

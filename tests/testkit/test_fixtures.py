@@ -25,7 +25,7 @@ PROMPT = "<|im_start|>user\nHéllo  there<|im_end|>\n<|im_start|>assistant\n"
 NOT_IN = {
     "llama.cpp": {"lfm3", "deepseek32", "glm-dsa"},
     "transformers": {"rwkv7", "qwen3vl"},
-    "mlx-lm": {"bloom", "gemma3n", "gpt-oss", "lfm3", "llama4"},
+    "mlx-lm": {"bloom", "gemma3n", "gpt-oss", "lfm3", "llama4", "glm-dsa"},
 }
 
 

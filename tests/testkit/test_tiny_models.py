@@ -73,7 +73,8 @@ LATER = ["deepseek32", "gemma4", "glm-dsa", "kimi-linear", "qwen35", "qwen3vl"]
 
 
 @pytest.mark.parametrize(
-    ("archs", "wanted"), [([name for name in NAMES if name not in LATER], "f730c25d509348c7"), (LATER, "2f05a2363dea6007")]
+    ("archs", "wanted"),
+    [([name for name in NAMES if name not in LATER], "f730c25d509348c7"), (LATER, "2f05a2363dea6007")],
 )
 def test_the_weights_are_the_same_bytes_everywhere(archs, wanted):
     """Saved cases depend on them. A change here changes what every such case means."""

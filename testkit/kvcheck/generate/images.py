@@ -24,8 +24,10 @@ class Images(Moves):
         """Perhaps in one batch with another sequence's."""
         seqs = dict.fromkeys((seq, self._other()) if self._choices.one_in(3) else (seq,))
         feeds = tuple(Feed((each,), patches[i:] or patches) for i, each in enumerate(seqs))
-        logits = self._choices.pick(("all", "all", "last", "none"))
-        return [Decode(feeds, logits, len(feeds) > 1 and self._choices.one_in(2), image=Image(columns))], seq
+        interleave = len(feeds) > 1 and self._choices.one_in(2)
+        return [
+            Decode(feeds, self._choices.pick(("all", "all", "last", "none")), interleave, image=Image(columns))
+        ], seq
 
     def _in_parts(self, seq: int, patches: tuple[int, ...], columns: int) -> tuple[list[Op], int]:
         """As a server feeds an image that is longer than a batch. The rest may go to a copy, or a restored snapshot."""

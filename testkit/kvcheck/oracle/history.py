@@ -141,7 +141,7 @@ class History:
                 positions = feed.positions(old.next_pos, image)
                 depth = old.entries[-1].record.depth if old.entries else 0
                 added[old.entries] = tuple(
-                    Entry(Record(token, depth + i + 1, place=image and image.place(i)), positions[i])
+                    Entry(Record(token, depth + i + 1, place=image.place(i) if image else None), positions[i])
                     for i, token in enumerate(feed.tokens)
                 )
             entries = old.entries + added[old.entries]

@@ -83,7 +83,7 @@ def attention(
         scores = spec.softcap * np.tanh(scores / spec.softcap)
     if spec.slopes is not None:
         scores -= np.array(spec.slopes)[:, None, None] * distance
-    visible = np.tri(*distance.shape, len(entries) - len(q), dtype=bool) & (distance >= 0)
+    visible = np.tri(len(q), len(entries), len(entries) - len(q), dtype=bool) & (distance >= 0)
     if spec.window is not None:
         visible &= (
             distance <= query_pos[:, None] % spec.window.size if spec.window.chunked else distance < spec.window.size

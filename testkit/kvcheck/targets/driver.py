@@ -27,7 +27,7 @@ def batch_of(history: History, op: Decode) -> Batch:
         seqs=[op.feeds[i].seqs for i, _ in order],
         positions=[positions[i][j] for i, j in order],
         logits=[op.wants_logits(i, j) for i, j in order],
-        patches=image and [Patch(embedding(op.feeds[i].tokens[j], width), *image.place(j)) for i, j in order],
+        patches=[Patch(embedding(op.feeds[i].tokens[j], width), *image.place(j)) for i, j in order] if image else None,
     )
 
 

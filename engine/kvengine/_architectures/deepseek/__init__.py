@@ -76,7 +76,8 @@ class _Sparse(_DeepSeek[S]):
     def routing(self, format: Format) -> Mapping[str, Any]:
         if format == "gguf":
             return {"expert_weights_norm": True, "expert_gating_func": 2, "expert_group_count": 1}
-        return {"topk_method": "noaux_tc", "norm_topk_prob": True, "n_group": 1, "topk_group": 1}
+        choice = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 1, "topk_group": 1}
+        return {**choice, "norm_topk_prob": True, "moe_layer_freq": 1}
 
 
 @register

@@ -55,6 +55,10 @@ class DeepSeek32Params(DeepSeek2Params):
         return layer
 
 
+def _every_layer(hp: Mapping[str, Any]) -> Any:
+    return tuple(range(hp["n_layer"]))
+
+
 def _marked(key: str, own: Any, shared: Any) -> Codec:
     """A list with a mark for each layer."""
     return Codec(
@@ -73,7 +77,7 @@ class GlmDsaParams(DeepSeek32Params):
         (0, 1),
         gguf=_marked("attention.indexer.types", True, False),
         hf=_marked("indexer_types", "full", "shared"),
-        absent=lambda hp: tuple(range(hp["n_layer"])),
+        absent=_every_layer,
         low=0,
         draws=((0, 2),),
     )

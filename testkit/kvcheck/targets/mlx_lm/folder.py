@@ -127,6 +127,10 @@ def _gemma3n(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     return {"model_type": "gemma3n", "text_config": config}, renamed
 
 
+def _qwen_text(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    return {"model_type": config["model_type"].removesuffix("_text"), "text_config": config}, tensors
+
+
 _SPECIAL: dict[str, Callable[[Config, Tensors], tuple[Config, Tensors]]] = {
     "falcon_h1": _falcon_h1,
     "gemma3n_text": _gemma3n,
@@ -134,4 +138,6 @@ _SPECIAL: dict[str, Callable[[Config, Tensors], tuple[Config, Tensors]]] = {
     "granitemoehybrid": _granite,
     "llama4_text": _llama4,
     "mamba2": _mamba2,
+    "qwen3_5_text": _qwen_text,
+    "qwen3_vl_text": _qwen_text,
 }
