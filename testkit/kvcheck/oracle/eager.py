@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from kvcheck.cases.image import embedding
-from kvcheck.oracle.history import Entry
 from kvengine import Model
 from kvengine.ext import Array, Graph, HostArray, Op, Rope
 
@@ -17,16 +16,23 @@ _float64_weights: weakref.WeakKeyDictionary[Model, dict[str, HostArray]] = weakr
 class EagerGraph(Graph):
     """Its tensors are NumPy arrays. A subclass supplies `attend` and `recur`."""
 
-    def __init__(self, model: Model, new: Sequence[Entry]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        places: Sequence[tuple[int, int] | None] = (),
+    ) -> None:
         if model not in _float64_weights:
             _float64_weights[model] = {name: array.astype(np.float64) for name, array in model.weights.items()}
         self.model = model
-        self.margins = np.full(len(new), np.inf)
+        self.margins = np.full(len(tokens), np.inf)
         """How near each token came to a jump, such as a change of experts."""
         self._weights = _float64_weights[model]
-        self._tokens = np.array([entry.record.token for entry in new])
-        self._positions = np.array([entry.pos for entry in new])
-        self._places = [entry.record.place for entry in new]
+        self._tokens = np.array(tokens)
+        self._positions = np.array(positions)
+        self._places = places or [None] * len(tokens)
+        """The row and column of each patch of an image."""
 
     def logits(self) -> HostArray:
         return np.asarray(self.model.architecture.build_graph(self, self.model.hparams))

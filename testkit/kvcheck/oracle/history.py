@@ -1,6 +1,6 @@
 """A memory too simple to be wrong: a sequence is a list of (record, position), and operations only edit lists."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -42,6 +42,11 @@ class Record:
 class Entry(NamedTuple):
     record: Record
     pos: int
+
+
+def columns(entries: Collection[Entry]) -> tuple[list[int], list[int], list[tuple[int, int] | None]]:
+    """Their tokens, positions and places."""
+    return [r.token for r, _ in entries], [pos for _, pos in entries], [r.place for r, _ in entries]
 
 
 @dataclass(frozen=True)

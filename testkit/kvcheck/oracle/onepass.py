@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvcheck.oracle import history
 from kvcheck.oracle.eager import EagerGraph
 from kvcheck.oracle.history import Entry, Record
 from kvcheck.oracle.reference import placed, rotated, selected
@@ -91,7 +92,7 @@ class _View(NamedTuple):
 class Pass(EagerGraph):
     def __init__(self, kept: OnePass, pieces: Sequence[Piece]) -> None:
         self._new = [entry for _, new in pieces for entry in new]
-        super().__init__(kept.model, self._new)
+        super().__init__(kept.model, *history.columns(self._new))
         self._kept, self._pieces, self._first = kept, pieces, len(kept.parents)
         self._views: dict[Window | None, _View] = {}
         self._selections: dict[int, HostArray] = {}

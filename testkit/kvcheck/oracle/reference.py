@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvcheck.oracle.eager import EagerGraph
-from kvcheck.oracle.history import Entry, Index
+from kvcheck.oracle.history import Entry, Index, columns
 from kvengine import Model
 from kvengine.ext import Array, AttentionSpec, HostArray, IndexerSpec, Recurrence, Rope
 
@@ -22,7 +22,7 @@ def reference_logits(model: Model, past: Sequence[Entry], new: Sequence[Entry]) 
 
 class Reference(EagerGraph):
     def __init__(self, model: Model, past: Sequence[Entry], new: Sequence[Entry]) -> None:
-        super().__init__(model, new)
+        super().__init__(model, *columns(new))
         self.past = past
         self.new = new
 

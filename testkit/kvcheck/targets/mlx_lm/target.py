@@ -13,7 +13,7 @@ from kvcheck.targets.scripted.program import Program
 from kvcheck.targets.scripted.rules import OPS, PRECONDITIONS, rewinds_lossy_cache
 from kvcheck.targets.scripted.target import MOST_MODELS, ScriptedTarget, load, summary
 
-REQUIRED = {"llama4": {"n_expert_used": 1}, "glm-dsa": {"index_layers": (0, 1, 2)}}
+REQUIRED: dict[str, dict[str, Any]] = {"llama4": {"n_expert_used": 1}, "glm-dsa": {"index_layers": (0, 1, 2)}}
 """Hyperparameters without which mlx-lm does not load a model."""
 
 REFUSALS = (Rule("a full window or a state cannot be trimmed, as can_trim_prompt_cache says", rewinds_lossy_cache),)
