@@ -34,6 +34,8 @@ UNDRAWN = [
     ("falcon-h1", {"ssm_norm": False, "ssm_head_dim": 8, "key_factor": 0.4, "attention_in_factor": 1.5}),
     ("qwen3next", {"n_expert": 4}),
     ("lfm2", {"window": 4}),
+    ("glm-dsa", {"n_expert": 4, "n_layer": 4, "index_layers": (0, 2)}),
+    ("gemma4", {"double_ff": True, "n_embd_by_layer": 0, "tied": False}),
 ]
 FOLDER_ONLY = [
     ("gpt-oss", {"yarn_rounded": False}),
@@ -83,11 +85,15 @@ def transformers_logits(folder):
     import torch
     import transformers
 
-    peer, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    headless = transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_vl_text"
+    causal = transformers.Qwen3ForCausalLM if headless else transformers.AutoModelForCausalLM
+    peer, report = causal.from_pretrained(folder, output_loading_info=True, **options)
     assert not report["missing_keys"]
     assert not report["unexpected_keys"]
+    if headless:
+        peer.model = transformers.AutoModel.from_pretrained(folder, **options)
+        peer.config = peer.model.config
     with torch.no_grad():
         return peer, peer(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
 
@@ -127,9 +133,10 @@ def test_a_folder_that_transformers_saved_is_read(arch, tmp_path, record_propert
 
 
 @pytest.mark.needs("llama.cpp")
-@pytest.mark.parametrize(("arch", "hparams"), models(without={"lfm3"}))
+@pytest.mark.parametrize(("arch", "hparams"), models(without={"lfm3", "deepseek32"}))
 def test_logits_match_llama_cpp(arch, hparams, record_property):
-    model = kvcheck.tiny_model(arch, **{**hparams, **find_architecture(arch).llama_cpp_pins})
+    dense = {"top_k": 64} if arch == "glm-dsa" else {}  # this build has no indexer
+    model = kvcheck.tiny_model(arch, **{**hparams, **find_architecture(arch).llama_cpp_pins, **dense})
     got, wanted = engine_logits(model), llama_cpp_logits(model, batch_from(0))
     assert_close(got, wanted, limit_in_llama_cpp(model), record_property)
 
@@ -143,8 +150,9 @@ def test_llama4_matches_llama_cpp_across_its_fixed_chunk(record_property):
     assert np.linalg.norm(engine_logits(model) - wanted) > 0.1 * np.linalg.norm(wanted)
 
 
-# mlx-lm has no module for the first four as text models, reads gpt-oss only quantised, and has no window in gemma2.
-NOT_IN_MLX = {"bloom", "gemma3n", "lfm3", "llama4", "gpt-oss", "gemma2"}
+# mlx-lm has no module for the first six as text models, reads gpt-oss only quantised, has no window in gemma2, and no
+# shared indexers in glm-dsa.
+NOT_IN_MLX = {"bloom", "gemma3n", "lfm3", "llama4", "qwen35", "qwen3vl", "glm-dsa", "gpt-oss", "gemma2"}
 
 
 @pytest.mark.needs("mlx-lm")

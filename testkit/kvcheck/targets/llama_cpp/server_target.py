@@ -60,7 +60,7 @@ class LlamaServerTarget:
         capacity = min(share, options.get("kv_unified_per_slot") or share, limit)
         n_ubatch = options["n_ubatch"] or 512
         # Checkpoints are taken a micro-batch and 4 tokens before a prompt's end; in older builds, only past 64 tokens.
-        checkpoints = (n_ubatch + 4, 64, 64) if model.memory_spec.kind != "kv" else ()
+        checkpoints = (n_ubatch + 4, 64, 64) if model.memory_spec.kind not in ("kv", "sparse") else ()
         return Features(
             capacity=capacity,
             pool=pool if unified else None,
@@ -73,7 +73,7 @@ class LlamaServerTarget:
             visible=functools.partial(server.after_shifts, n_ctx=capacity) if options["context_shift"] else tuple,
             cache_type=options["cache_type"],
             arithmetic=arithmetic_of(model, options["flash_attn"], self.backend),
-            hparams=pins_of(model),
+            hparams=pins_of(model, self.build),
         )
 
     def start(self, model: AnyModel, options: Options) -> server.LlamaServer:

@@ -28,9 +28,18 @@ class Loaded:
     """Whether left padding leaves its logits alone when there is no cache."""
 
 
-def _dialect(fused: bool) -> Dialect:
+_HEADLESS = {"qwen3_vl_text": "Qwen3ForCausalLM"}
+"""Text models that have no causal class of their own, and whose they borrow for its output head."""
+
+
+def _dialect(fused: bool, hf_type: str | None) -> Dialect:
     attention = "" if fused else ', attn_implementation="eager"'
-    names = ("AutoModelForCausalLM", "DynamicCache", "StaticCache")
+    names = ("AutoModel", "AutoModelForCausalLM", *_HEADLESS.values(), "DynamicCache", "StaticCache")
+    # Windows cannot delete the folder while its weights are mapped.
+    read = f"from_pretrained(folder, dtype=torch.float32, disable_mmap=True{attention})"
+    model = f"model = AutoModelForCausalLM.{read}"
+    if hf_type in _HEADLESS:
+        model = f"model = {_HEADLESS[hf_type]}.{read}\nmodel.model = AutoModel.{read}"
     return Dialect(
         imports={
             "copy": "import copy",
@@ -38,10 +47,7 @@ def _dialect(fused: bool) -> Dialect:
             "torch": "import torch",
             **{name: f"from transformers import {name}" for name in names},
         },
-        # Windows cannot delete the folder while its weights are mapped.
-        load="model = AutoModelForCausalLM.from_pretrained(folder, "
-        f"dtype=torch.float32, disable_mmap=True{attention})\n"
-        "model.requires_grad_(False)",
+        load=f"{model}\nmodel.requires_grad_(False)",
         cacheless="model(torch.tensor([tokens]), use_cache=False).logits[0]",
         to_numpy="{}.numpy()",
     )
@@ -53,7 +59,7 @@ def loaded(model: AnyModel, fused: bool) -> Loaded:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    dialect = _dialect(fused)
+    dialect = _dialect(fused, model.architecture.hf_type if isinstance(model, Model) else None)
     module = load(dialect, model)
     parameters = inspect.signature(module.forward).parameters
     keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), None)
