@@ -13,6 +13,7 @@ from kvcheck.generate.recipe import USUAL_LENGTH, Recipe
 from kvcheck.levels import level_of
 from kvcheck.report.contents import Report
 from kvcheck.report.text import describe_doubt, describe_failure, describe_scope
+from kvcheck.search.baseline import baseline_pool
 from kvcheck.search.loop import Search, take_turns
 from kvcheck.search.options import SearchOptions
 from kvcheck.search.results import Conclusion, Result
@@ -55,14 +56,31 @@ def find_faults(
     url: str | None = None,
     jobs: int = 1,
     timeout: float = TIMEOUT,
+    baseline: Target | ServingTarget | str | None = None,
+    baseline_lib: PathLike | None = None,
+    baseline_python: PathLike | None = None,
     **fixed: Any,
 ) -> Result:
-    """Fuzz one architecture. Further keywords fix hyperparameters and context options that would be drawn."""
+    """Fuzz one architecture. Further keywords fix hyperparameters and context options that would be drawn.
+
+    With a baseline, which is another target, build or environment, only what that lacks is a finding.
+    """
     recipe = Recipe(arch, fixed, length, strict, self_replay)
     options = SearchOptions(seed=seed, examples=examples, seconds=time, max_findings=max_findings, shard=shard)
-    with as_usage_errors(), Pool(_chosen(target, backend, lib, url), jobs=jobs, timeout=timeout) as pool:
+    older = None if baseline is None else _chosen(baseline, backend, None, None)
+    if baseline_lib or baseline_python:
+        if baseline is not None or not isinstance(target, str):
+            raise UsageError(
+                "baseline_lib and baseline_python apply to a target that is given by name, with no baseline"
+            )
+        older = TargetChoice(target, backend).baseline(_text(baseline_lib), _text(baseline_python))
+    with (
+        as_usage_errors(),
+        Pool(_chosen(target, backend, lib, url), jobs=jobs, timeout=timeout) as pool,
+        baseline_pool(older, timeout) as other,
+    ):
         entries = [] if known is None else load_known(known, pool.target)
-        *_, result = take_turns([Search(pool, recipe, options, entries)], time)
+        *_, result = take_turns([Search(pool, recipe, options, entries, baseline=other)], time)
     return result
 
 
@@ -73,7 +91,7 @@ def check(target: Target | ServingTarget | str, arch: str, **options: Any) -> Re
     """
     __tracebackhide__ = True
     result = find_faults(target, arch, **{"max_findings": 1, **options})
-    scope = "\n".join(describe_scope(Report(*result.target, options.get("seed", 0), [result], [])))
+    scope = "\n".join(describe_scope(Report(*result.target, options.get("seed", 0), [result])))
     if result.findings:
         raise CheckFailed(result, scope)
     if result.verdict is Conclusion.SKIPPED:
@@ -114,14 +132,18 @@ def run_case(
 
 def load_target(name: str, *, backend: str = "cpu", lib: PathLike | None = None, url: str | None = None) -> Target:
     """A target by name, in this process: if it is native code and aborts, so does the caller."""
-    return TargetChoice(name, backend, None if lib is None else os.fspath(lib), url).make()
+    return TargetChoice(name, backend, _text(lib), url).make()
 
 
 def _chosen(
     target: Target | ServingTarget | str, backend: str, lib: PathLike | None, url: str | None
 ) -> Target | ServingTarget | TargetChoice:
     if isinstance(target, str):
-        return TargetChoice(target, backend, None if lib is None else os.fspath(lib), url)
+        return TargetChoice(target, backend, _text(lib), url)
     if backend != "cpu" or lib is not None or url is not None:
         raise UsageError("backend, url and lib apply to a target that is given by name")
     return target
+
+
+def _text(path: PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)

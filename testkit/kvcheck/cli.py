@@ -3,6 +3,7 @@
 import importlib
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,44 +21,64 @@ app = typer.Typer(
 
 _TARGETS = (
     "A memory: engine, llama.cpp, transformers, mlx-lm. "
-    "A server: server, llama-server, transformers-batching, mlx-lm-server, openai. Or module:attribute."
+    "A server: server, llama-server, transformers-batching, mlx-lm-server, openai. Or module:attribute. "
+    "Default: llama.cpp if a build is named, else engine."
 )
-Target = Annotated[str, Option(metavar="NAME", help=_TARGETS)]
+Target = Annotated[list[str] | None, Option(metavar="NAME", help=_TARGETS)]
 Url = Annotated[str | None, Option("--url", metavar="URL", help="For --target openai: a server that you run.")]
 Backend = Annotated[str, Option(metavar="NAME", help="cpu, cuda or simulated.")]
-Lib = Annotated[str | None, Option(metavar="PREFIX", help="A llama.cpp install or build folder.")]
+Lib = Annotated[list[str] | None, Option(metavar="PREFIX", help="A llama.cpp install or build folder.")]
+BaselineLib = Annotated[list[str] | None, Option(metavar="PREFIX", help="An older build. Only what it lacks is new.")]
+BaselinePython = Annotated[list[str] | None, Option(metavar="PATH", help="The same, for an engine in Python.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", min=0.1, help="When a step counts as hung.")]
 InProcess = Annotated[bool, Option("--in-process", help="Start no worker, as for a debugger. A crash ends the run.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter or context option.")]
-ModelPath = Annotated[Path | None, Option(metavar="PATH", help="A real GGUF file or Hugging Face folder.")]
-Known = Annotated[Path | None, Option(metavar="FILE", help="Accepted findings, which leave the exit status 0.")]
+ModelPath = Annotated[list[Path] | None, Option(metavar="PATH", help="A real GGUF file or Hugging Face folder.")]
+Known = Annotated[list[Path] | None, Option(metavar="FILE", help="Accepted findings, which leave the exit status 0.")]
 Strict = Annotated[bool, Option("--strict", help="Also try the target's quirks, and count them as findings.")]
 SelfReplay = Annotated[bool, Option("--self-replay", help="Judge by self-replay even where there is an exact oracle.")]
 Out = Annotated[Path, Option(metavar="DIR", help="Gets a folder for each finding.")]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write a JSON report.")]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit XML report.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")]
+Summary = Annotated[Path | None, Option(metavar="FILE", help="Write a Markdown summary, as for a CI job's page.")]
+
+_ONCE = ("target", "lib", "baseline_lib", "baseline_python", "model", "known")
+"""They say what is checked, so a second must not silently replace the first. They are parsed as lists to see that."""
+_BAD_USE, _CANNOT_BISECT = 2, 125
 
 
 def _call(command: str, arguments: dict[str, Any]) -> None:
-    raise typer.Exit(importlib.import_module("kvcheck.commands").call(command, arguments))
+    is_bisecting = arguments.pop("bisect", False)
+    for name in arguments.keys() & _ONCE:
+        arguments[name], *others = dict.fromkeys(arguments[name] or [None])
+        if others:
+            hint = " To compare two builds, name the older with --baseline-lib." * (name == "lib")
+            print(f"kvcheck: --{name.replace('_', '-')} is given twice, and only one can count.{hint}", file=sys.stderr)
+            raise typer.Exit(_CANNOT_BISECT if is_bisecting else _BAD_USE)
+    status = importlib.import_module("kvcheck.commands").call(command, arguments)
+    raise typer.Exit(_CANNOT_BISECT if is_bisecting and status == _BAD_USE else status)
 
 
 @app.command()
 def run(
     archs: Annotated[
-        list[str] | None, Argument(metavar="[ARCH]...", help="Default: one of each kind of memory.")
+        list[str] | None,
+        Argument(metavar="[ARCH]...", help="Names, patterns such as 'qwen*', or all. Default: one of each kind."),
     ] = None,
-    target: Target = "engine",
+    target: Target = None,
     backend: Backend = "cpu",
     lib: Lib = None,
+    baseline_lib: BaselineLib = None,
+    baseline_python: BaselinePython = None,
     url: Url = None,
     model: ModelPath = None,
     settings: Settings = None,
     seed: Annotated[int, Option(metavar="N", min=0, help="The same seed draws the same cases.")] = 0,
     examples: Annotated[int | None, Option(metavar="N", min=1, help="Cases each.  [default: 100 or fewer]")] = None,
     time: Annotated[float | None, Option(metavar="SECONDS", min=0.001, help="For all architectures together.")] = None,
-    jobs: Annotated[int, Option(metavar="N", min=1, max=256, help="Worker processes.")] = 1,
+    jobs: Annotated[str, Option(metavar="N", help="Worker processes, or auto: one for each core.")] = "auto",
+    resume: Annotated[bool, Option("--resume", help="Go on from where the same command was stopped.")] = False,
     shard: Annotated[str, Option(metavar="I/N", help="Run only share I of N of the cases.")] = "1/1",
     length: Annotated[int, Option(metavar="N", help="The most moves in a case.")] = 16,
     timeout: Timeout = 60,
@@ -67,9 +88,10 @@ def run(
     known: Known = None,
     write_known: Annotated[Path | None, Option(metavar="FILE", help="Add the new findings to this file.")] = None,
     out: Out = Path("kvcheck-findings"),
-    json_file: Json = None,
+    json: Json = None,
     junit: Junit = None,
     html: Html = None,
+    summary: Summary = None,
 ) -> None:
     """Fuzz an engine's memory, and shrink each failure to a case file."""
     _call("run", locals())
@@ -77,10 +99,13 @@ def run(
 
 @app.command()
 def replay(
-    file: Annotated[Path, Argument(metavar="CASE.json")],
-    target: Target = "engine",
+    paths: Annotated[list[Path], Argument(metavar="CASE...", help="Case files, or folders of them.")],
+    bisect: Annotated[bool, Option("--bisect", help="For `git bisect run`: exit 125 in place of 2.")] = False,
+    target: Target = None,
     backend: Backend = "cpu",
     lib: Lib = None,
+    baseline_lib: BaselineLib = None,
+    baseline_python: BaselinePython = None,
     url: Url = None,
     model: ModelPath = None,
     settings: Settings = None,
@@ -90,12 +115,25 @@ def replay(
     self_replay: SelfReplay = False,
     known: Known = None,
     out: Out = Path("kvcheck-findings"),
-    json_file: Json = None,
+    json: Json = None,
     junit: Junit = None,
     html: Html = None,
+    summary: Summary = None,
 ) -> None:
-    """Run one case, then probe every live sequence."""
+    """Run stored cases, each followed by a probe of every live sequence."""
     _call("replay", locals())
+
+
+@app.command()
+def merge(
+    paths: Annotated[list[Path], Argument(metavar="REPORT.json...")],
+    json: Json = None,
+    junit: Junit = None,
+    html: Html = None,
+    summary: Summary = None,
+) -> None:
+    """Make one report, and one exit status, from the JSON reports of several shards or runs."""
+    _call("merge", locals())
 
 
 @app.command()
@@ -144,4 +182,7 @@ def main() -> None:
     for name in {"SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():  # CI ends a job so: act as on Ctrl-C
         if signal.getsignal(signal.Signals[name]) is signal.SIG_DFL:
             signal.signal(signal.Signals[name], signal.default_int_handler)
-    app(prog_name="kvcheck")
+    try:
+        app(prog_name="kvcheck")
+    except SystemExit as end:  # git would take the parser's own status to mean a bad commit
+        sys.exit(_CANNOT_BISECT if end.code == _BAD_USE and "--bisect" in sys.argv else end.code)

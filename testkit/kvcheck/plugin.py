@@ -12,6 +12,22 @@ if TYPE_CHECKING:
     from kvengine import Model
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("kvcheck", "case files as tests")
+    group.addoption("--kvcheck-target", metavar="NAME", help="collect case files, and replay each on this target")
+    group.addoption("--kvcheck-lib", metavar="PREFIX", help="a llama.cpp install or build folder")
+    group.addoption("--kvcheck-known", metavar="FILE", help="accepted findings, whose cases are expected to fail")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if not parent.config.getoption("kvcheck_target"):
+        return None
+    from kvcheck.cases.folders import is_case_file
+    from kvcheck.collecting import CaseFile
+
+    return CaseFile.from_parent(parent, path=file_path) if is_case_file(file_path) else None
+
+
 @pytest.fixture(scope="session")
 def tiny_model() -> Callable[..., "Model"]:
     """A factory: `tiny_model(arch, seed=0, **hparams)` is a cached `kvengine.Model`."""

@@ -1,6 +1,7 @@
 """Faults planted in an adapter's calls, on top of a real engine's own. `ENGINE+FAULT` names such a target."""
 
 import collections
+import dataclasses
 
 import numpy as np
 
@@ -51,9 +52,59 @@ FAULTS = {
 }
 
 
+def with_tokens_changed(change):
+    """`change(tokens, batch)` edits the list in place."""
+
+    def decode(session, batch):
+        change(tokens := list(batch.tokens), batch)
+        return session.inner.decode(dataclasses.replace(batch, tokens=tokens))
+
+    return {"decode": decode}
+
+
+def swaps_two_in_a_long_batch(tokens, batch):
+    if len(tokens) > 16:
+        tokens[7], tokens[8] = tokens[8], tokens[7]
+
+
+def mistakes_a_late_single_token(tokens, batch):
+    if len(tokens) == 1 and (batch.positions[0] or 0) >= 32:
+        tokens[0] ^= 1
+
+
+def gives_the_third_sequence_the_first_token(tokens, batch):
+    if len(order := list(dict.fromkeys(batch.seqs))) > 2:
+        tokens[list(batch.seqs).index(order[2])] = tokens[0]
+
+
+def changed_arguments(name, change):
+    return {name: lambda session, *arguments: getattr(session.inner, name)(*change(*arguments))}
+
+
+def saves_each_sequence_once(session, seq):
+    return session.snapshots.setdefault(seq, session.inner.save(seq))
+
+
+SUBTLE = {
+    "swapped-tokens": with_tokens_changed(swaps_two_in_a_long_batch),
+    "late-token-mistaken": with_tokens_changed(mistakes_a_late_single_token),
+    "third-sequence-mistaken": with_tokens_changed(gives_the_third_sequence_the_first_token),
+    "hole-one-short": changed_arguments("seq_rm", lambda seq, p0, p1: (seq, p0, p1 - 1 if p0 and p1 else p1)),
+    "copy-from-the-start": changed_arguments("seq_cp", lambda src, dst, p0, p1: (src, dst, None, p1)),
+    "shift-spares-the-first": changed_arguments(
+        "seq_add", lambda seq, p0, p1, by: (seq, p0 + 1 if p0 and by > 1 else p0, p1, by)
+    ),
+    "far-shift-one-short": changed_arguments("seq_add", lambda seq, p0, p1, by: (seq, p0, p1, by - (by > 4))),
+    "divide-by-two": changed_arguments("seq_div", lambda seq, p0, p1, d: (seq, p0, p1, min(d, 2))),
+    "keeps-the-first": changed_arguments("seq_keep", lambda seq: (seq % 2,)),
+    "stale-snapshot": {"save": saves_each_sequence_once},
+}
+"""Each needs particular arguments, and several lie in calls where llama.cpp has faults of its own."""
+
+
 class Session:
     def __init__(self, inner, changes):
-        self.inner, self.changes, self.calls = inner, changes, set()
+        self.inner, self.changes, self.calls, self.snapshots = inner, changes, set(), {}
 
     def __getattr__(self, name):
         own = getattr(self.inner, name)
@@ -68,7 +119,7 @@ class Session:
 
 class Planted:
     def __init__(self, engine, fault):
-        self.inner, self.changes = kvcheck.load_target(engine), FAULTS[fault]
+        self.inner, self.changes = kvcheck.load_target(engine), (FAULTS | SUBTLE)[fault]
         for name in ("name", "version", "isolated", "model_format", "build", "capabilities"):
             setattr(self, name, getattr(self.inner, name, None))
 

@@ -226,3 +226,41 @@ class FailsThenHangs(Hangs):
             super().damage(session)
         else:
             DropsARow.damage(self, session)
+
+
+class WrongAfterCopy(Faulty):
+    def damage(self, session):
+        decode, copy, copied = session.decode, session.seq_cp, []
+        session.seq_cp = lambda *args: copied.append(copy(*args))
+        session.decode = lambda batch: decode(batch) * (1.5 if copied else 1)
+
+
+class WrongAfterDivideByThreeToo(DivideDoesNothingRight):
+    """A new fault in the very call that has an old one."""
+
+    def damage(self, session):
+        super().damage(session)
+        divide = session.seq_div
+        session.seq_div = lambda seq, p0, p1, d: divide(seq, p0, p1, min(d, 2))
+
+
+class LacksMamba(Fixed):
+    def open(self, model, options):
+        if model.arch == "mamba2":
+            raise kvcheck.Unsupported("no such model")
+        return super().open(model, options)
+
+
+class BrokenForSome(DivideDoesNothingRight):
+    """It cannot be set up for qwen2, aborts on qwen3, and hangs on qwen3moe."""
+
+    isolated = True
+
+    def capabilities(self, model, options):
+        if model.arch == "qwen2":
+            raise RuntimeError("no kernels")
+        return super().capabilities(model, options)
+
+    def open(self, model, options):
+        {"qwen3": os.abort, "qwen3moe": lambda: time.sleep(600)}.get(model.arch, int)()
+        return super().open(model, options)

@@ -69,7 +69,7 @@ def test_the_page_shows_its_timeline_in_a_browser_and_runs_nothing(tmp_path):
     flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     page = subprocess.check_output(["chromium", *flags, (tmp_path / "r.html").as_uri()], text=True, timeout=120)
     assert "<title>kvcheck: faulty 1.0</title>" in page
-    assert not re.search(r"<script|src=|href=", page)
+    assert not re.search(r'<script|src=|href="[^#]', page)
     assert re.findall(r'<span class="cell (\w*)">(\d?)</span>', page)[:6] == [
         *(("new", str(pos)) for pos in range(3)),
         *(("held", "0"), ("", ""), ("held", "2")),
@@ -93,7 +93,17 @@ def test_make_writes_what_load_reads_and_run_fuzzes(command):
         ("run llama --set n_embd", "two parts joined by '='"),
         ("run llama --set n_embd=16000000 --set n_ff=16000000", "500,000,000 at most"),
         ("run --backend gpu", "unknown backend"),
-        ("run --lib /usr", "needs --target llama.cpp"),
+        ("run --target engine --lib /usr", "needs --target llama.cpp"),
+        ("run --lib a --lib b", "--lib is given twice"),
+        ("run --known a --known b", "--known is given twice"),
+        ("run --jobs many", "--jobs takes auto"),
+        ("run 'zz*'", "no architecture of engine matches"),
+        ("run --model .", "holds no model"),
+        ("run --target server --baseline-lib /usr", "needs --target llama.cpp"),
+        ("run --baseline-python python", "which engine is not"),
+        (f"run --target {ADAPTERS}:Fixed --baseline-python nowhere", "neither an interpreter nor an environment"),
+        ("replay .", "holds no case"),
+        (f"merge {SAMPLE}", "is not a report"),
         ("run --target llama.cpp --lib nowhere", "does not exist"),
         ("run --shard 3/2", "no shard 3 of 2"),
         ("run --length 5000", "from 1 to 1000"),

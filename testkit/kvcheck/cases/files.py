@@ -132,13 +132,17 @@ def _case(data: Any) -> Case:
     return Case(file.arch, ops, _lower_values(file.model), options, file.self_replay, file.strict)
 
 
+def read_operation(data: Any) -> Operation:
+    if "op" not in (fields := read_table(data, "an operation")):
+        raise CaseError('an operation needs the key "op"')
+    if (name := str(fields.pop("op")).strip().lower()) not in KINDS:
+        raise CaseError(unknown("operation", name, KINDS))
+    return KINDS[name].from_json(fields)
+
+
 def _operation(number: int, data: Any) -> Operation:
     try:
-        if "op" not in (fields := read_table(data, "an operation")):
-            raise CaseError('an operation needs the key "op"')
-        if (name := str(fields.pop("op")).strip().lower()) not in KINDS:
-            raise CaseError(unknown("operation", name, KINDS))
-        return KINDS[name].from_json(fields)
+        return read_operation(data)
     except CaseError as error:
         raise CaseError(f"step {number}: {error}") from None
 

@@ -75,6 +75,8 @@ class Failure:
     """That of the `explanation`."""
     flaky: bool = False
     """Whether it is a crash that did not come again in a fresh process."""
+    leaks: bool = False
+    """Whether a request was answered from another's content."""
 
     def __post_init__(self) -> None:
         for name in ("message", "details"):

@@ -20,7 +20,7 @@ def breach(answer: Answer, answers: Collection[Answer], features: Features) -> F
             return Failure(Kind.WRONG_SHAPE, message, request=query.id)
     if answer.reused and answer.reused > (most := _reusable(answer, answers, features)):
         message = f"{who} reused {answer.reused} tokens, where it may reuse {most}"
-        return Failure(Kind.WRONG_REUSE, message, request=query.id, allowed=most)
+        return Failure(Kind.WRONG_REUSE, message, request=query.id, allowed=most, leaks=True)
     return None
 
 

@@ -154,14 +154,16 @@ class _Check:
                     raise self._wrong(answer, index, mark)
 
     def _wrong(self, answer: Answer, index: int, mark: Mark) -> Failed:
-        query, cause, explanation = answer.query, None, ""
+        query, cause, explanation, leaks = answer.query, None, "", False
         text = answer.text(index)[: len(query.prompt) + mark.i]
         if self._explain and self._features.visible(text) != text:
             cause, explanation = Cause.UNEXPLAINED, f"The context of request {query.id} had been shifted."
         elif self._explain and self._exact:
             within = min(mark.tolerance, mark.error / 4)
             with aside(self._watch):
-                cause, explanation = explain_token(self._exact, self._answers.values(), answer, index, mark.i, within)
+                cause, explanation, leaks = explain_token(
+                    self._exact, self._answers.values(), answer, index, mark.i, within
+                )
         which = f"token {mark.i + 1} of " + f"completion {index + 1} of " * (query.n > 1) + f"request {query.id}"
         reuse = "" if answer.reused is None else f", which reused {answer.reused} of {len(query.prompt)} tokens,"
         message = f"the logprobs of {which}{reuse} are off by {mark.error:.2g} (tolerance {mark.tolerance:.2g})"
@@ -170,7 +172,7 @@ class _Check:
             "pos": len(query.prompt) + mark.i,
             "allowed": mark.tolerance * mark.scale,
         }
-        return Failed(Kind.WRONG_LOGITS, message, explanation=explanation, cause=cause, **place)
+        return Failed(Kind.WRONG_LOGITS, message, explanation=explanation, cause=cause, leaks=leaks, **place)
 
 
 def _summary(answer: Answer, ended_at: int | None) -> Served:

@@ -1,5 +1,6 @@
-"""How `run` and `replay` end: the report files, and the exit status."""
+"""How `run`, `replay` and `merge` end: the report files, and the exit status."""
 
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,19 +15,23 @@ from kvcheck.report.contents import Report
 from kvcheck.report.html import as_html
 from kvcheck.report.json_report import as_json
 from kvcheck.report.junit import as_junit
+from kvcheck.report.markdown import as_markdown
 from kvcheck.report.text import describe_doubt
 from kvcheck.search.results import Conclusion
 from kvengine.ext import staged
+
+_RENDERERS = {"json": as_json, "junit": as_junit, "html": as_html, "summary": as_markdown}
 
 
 @dataclass(frozen=True)
 class Outputs:
     """Its paths are checked before the run, so that a slip of the hand does not lose the results."""
 
-    out: Path
     json: Path | None
     junit: Path | None
     html: Path | None
+    summary: Path | None
+    out: Path | None = None
     write_known: Path | None = None
 
     def __post_init__(self) -> None:
@@ -37,48 +42,66 @@ class Outputs:
                 if (other := flags.setdefault(path.resolve(), flag)) != flag and not path.is_char_device():
                     raise UsageError(f"{other} and {flag} are both {path}")
 
+    @property
+    def earlier_known(self) -> Path | None:
+        return self.write_known if self.write_known and self.write_known.is_file() else None
+
     def require_apart_from(self, *inputs: Path | None) -> None:
-        for path in filter(None, (self.json, self.junit, self.html)):
+        for path, _ in self._reports():
             if path.is_file() and any(each and each.exists() and path.samefile(each) for each in inputs):
                 raise UsageError(f"a report would replace {path}, which this command reads")
 
     def console(self) -> Console:
         """On stderr, if a report goes to stdout."""
-        reports = [path for path in (self.json, self.junit, self.html) if path and path.exists()]
-        return Console(highlight=False, stderr=any(os.path.samestat(path.stat(), os.fstat(1)) for path in reports))
+        stats = [path.stat() for path, _ in self._reports() if path.exists()]
+        return Console(highlight=False, stderr=any(os.path.samestat(stat, os.fstat(1)) for stat in stats))
 
-    def write(self, report: Report, write_known: Callable[[Path], None] = lambda path: None) -> list[str]:
-        """Returns the failures. None of them costs another file."""
+    def write(
+        self,
+        report: Report,
+        write_known: Callable[[Path], None] | None = None,
+        *,
+        progress: Path | None = None,
+        files_only: bool = False,
+    ) -> list[str]:
+        """Returns the failures, none of which costs another file. `files_only` spares streams a second report."""
 
-        def rendering(render: Callable[[Report], str]) -> Callable[[Path], None]:
-            def write(path: Path) -> None:
-                with staged(path) as draft:
-                    draft.write_text(render(report), encoding="utf-8")
+        def write(render: Callable[[Report], str], path: Path) -> None:
+            with staged(path) as draft:
+                draft.write_text(render(report), encoding="utf-8")
 
-            return write
-
+        reports = [(path, render) for path, render in ((progress, as_json), *self._reports()) if path]
+        writers: list[tuple[Path, Callable[[Path], None]]] = [(p, functools.partial(write, r)) for p, r in reports]
+        if self.write_known and write_known:
+            writers.append((self.write_known, write_known))
         errors = []
-        writers = (*map(rendering, (as_json, as_junit, as_html)), write_known)
-        for path, write in zip((self.json, self.junit, self.html, self.write_known), writers, strict=True):
+        for path, writer in writers:
             try:
-                if path is not None:
-                    write(path)
+                if not (files_only and _is_stream(path)):
+                    writer(path)
             except (OSError, UsageError) as error:
                 errors.append(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}")
         return errors
 
+    def _reports(self) -> list[tuple[Path, Callable[[Report], str]]]:
+        return [(path, render) for name, render in _RENDERERS.items() if (path := getattr(self, name))]
+
 
 def exit_status(report: Report, troubles: Sequence[object]) -> int:
     """A finding outranks every trouble. It prints them, and any reason why there is no verdict."""
-    verdicts = {result.verdict for result in report.results}
-    if not report.entries and not report.interrupted and not troubles:
+    failed = report.verdict is Conclusion.FAILED
+    if not failed and not report.interrupted and not troubles:
         doubtful = [result for result in report.results if result.verdict is Conclusion.INCONCLUSIVE]
-        troubles = [f"inconclusive on {result.arch}: {describe_doubt(result)}" for result in doubtful]
-        if verdicts == {Conclusion.SKIPPED}:
+        troubles = [f"inconclusive on {result.name}: {describe_doubt(result)}" for result in doubtful]
+        if report.verdict is Conclusion.SKIPPED:
             troubles = [f"nothing was checked: {describe_doubt(report.results[0])}"]
     for trouble in troubles:
         complain(trouble)
-    return FINDINGS if report.entries else INTERRUPTED if report.interrupted else BAD_USE if troubles else PASSED
+    return FINDINGS if failed else INTERRUPTED if report.interrupted else BAD_USE if troubles else PASSED
+
+
+def _is_stream(path: Path) -> bool:
+    return path.as_posix().startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file())
 
 
 def _require_writable(path: Path, flag: str, *, folder: bool) -> None:

@@ -1,85 +1,92 @@
 """`kvcheck replay`."""
 
+import contextlib
+import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from kvcheck.cases.files import load_case
+from kvcheck.cases.case import Case, ServerOptions
+from kvcheck.cases.files import load_case, parse_unbuilt
+from kvcheck.cases.folders import case_files
 from kvcheck.cases.outcome import Outcome
+from kvcheck.cases.text_files import read_text
+from kvcheck.commands import taken_from
+from kvcheck.commands.engines import Engines
 from kvcheck.commands.outputs import Outputs, exit_status
 from kvcheck.commands.settings import model_source, parse_settings
-from kvcheck.errors import printable
+from kvcheck.errors import as_usage_errors, printable
 from kvcheck.findings.known import load_known
-from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
 from kvcheck.report.contents import Report
 from kvcheck.report.filing import Filer
-from kvcheck.report.text import (
-    describe_entry,
-    describe_known,
-    describe_scope,
-    describe_setup,
-    describe_steps,
-    worst_error,
-)
-from kvcheck.search.loop import Search
-from kvcheck.search.options import SearchOptions
-from kvcheck.search.results import Conclusion
-from kvcheck.targets.choice import TargetChoice
-from kvcheck.workers.pool import Pool
+from kvcheck.report.terminal import print_report
+from kvcheck.report.text import describe_replay
+from kvcheck.search.loop import replay_into
+from kvcheck.search.results import Result
+from kvcheck.search.sweep import TROUBLES
 
 
 def main(
     *,
-    file: Path,
-    target: str,
-    backend: str,
-    lib: str | None,
-    url: str | None,
+    paths: list[Path],
     model: Path | None,
     settings: list[str] | None,
-    timeout: float,
-    in_process: bool,
     strict: bool,
     self_replay: bool,
     known: Path | None,
     out: Path,
-    json_file: Path | None,
-    junit: Path | None,
-    html: Path | None,
+    **shared: Any,
 ) -> int:
-    outputs = Outputs(out, json_file, junit, html)
-    outputs.require_apart_from(file, known, model)
-    case = load_case(file, lib=lib)
-    case = replace(
-        case,
-        model=model_source(model, url) or case.model,
-        strict=case.strict or strict,
-        self_replay=case.self_replay or self_replay,
-    )
-    choice, interrupted = TargetChoice(target, backend.lower(), lib, url), False
-    with Pool(choice, timeout=timeout, isolate=not in_process) as pool:
-        case = level_of(pool.target).with_settings(pool.target, case, parse_settings(settings))
+    engines, outputs, files = taken_from(shared, Engines), taken_from(shared | {"out": out}, Outputs), case_files(paths)
+    outputs.require_apart_from(*files, known, model)
+    is_alone, fixed = files == paths[:1], parse_settings(settings)
+    choice = engines.choice(serving=all(map(_is_for_a_server, files)))
+    results = [Result.blank("", name) for name in _names(files)]
+    case, outcome = Case("", ()), Outcome()
+    with engines.pools(choice) as (pool, baseline):
         entries, filer = load_known(known, pool.target) if known else [], Filer(pool, choice, out)
-        search = Search(pool, Recipe(case.arch, case.model, self_replay=case.self_replay), SearchOptions(), entries)
-        result, outcome = search.result, Outcome()
+        report = Report(pool.target.name, pool.version, None, results, filer.filed, strict)
+        report = replace(report, baseline=baseline.version if baseline else None)
         try:
-            outcome = search.replay(case)
-            filer.file(result)
+            for file, result in zip(files, results, strict=True):
+                try:
+                    with as_usage_errors():
+                        case = load_case(file, lib=engines.lib)
+                        case = replace(
+                            case,
+                            model=model_source(model, engines.url) or case.model,
+                            strict=case.strict or strict,
+                            self_replay=case.self_replay or self_replay,
+                        )
+                        case = level_of(pool.target).with_settings(pool.target, case, fixed)
+                        result.name = case.arch if is_alone else result.name
+                        outcome = replay_into(result, pool, case, entries, baseline)
+                except TROUBLES as error:
+                    if is_alone:
+                        raise
+                    result.trouble = str(error)
+                filer.file(report)
         except KeyboardInterrupt:
-            interrupted = True
-    report = Report(*result.target, None, [result], filer.entries([result]), case.strict, interrupted)
+            report = replace(report, interrupted=True)
+            filer.file(report, with_programs=False)
+    report = replace(report, strict=strict or (is_alone and case.strict))
     troubles = filer.errors + outputs.write(report)
-    lines = [describe_entry(entry) for entry in report.entries]
-    if not lines:
-        lines = [
-            describe_setup(case),
-            *describe_steps(outcome),
-            *([outcome.failure.message] if outcome.failure else []),
-        ]
-    lines += [*describe_known(report), *describe_scope(report)]
-    if result.verdict is Conclusion.PASSED:
-        lines.append(
-            f"passed: {result.tally.n_ops} operations with the probes; error / tolerance {worst_error(result)}"
-        )
-    outputs.console().out(printable("\n".join(lines)))
+    if is_alone:
+        outputs.console().out(printable(describe_replay(report, case, outcome)))
+    else:
+        print_report(outputs.console(), report, with_states=False)
     return exit_status(report, troubles)
+
+
+def _is_for_a_server(file: Path) -> bool:
+    with contextlib.suppress(*TROUBLES):  # its own row will say what is wrong
+        return isinstance(parse_unbuilt(read_text(file)).context, ServerOptions)
+    return False
+
+
+def _names(files: list[Path]) -> list[str]:
+    """Their paths, less what all have in common. A finding goes by its folder."""
+    places = [file.absolute().parent if file.name == "case.json" else file.absolute() for file in files]
+    common = os.path.commonpath([place.parent for place in places])
+    return [place.relative_to(common).as_posix() for place in places]

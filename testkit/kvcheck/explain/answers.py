@@ -21,6 +21,8 @@ class _Memory(NamedTuple):
     full: Sequence[Entry]
     window: Sequence[Entry]
     state: Sequence[Entry]
+    is_foreign: bool = False
+    """Whether any of them are another request's."""
 
 
 class _Misled(Reference):
@@ -34,8 +36,11 @@ class _Misled(Reference):
 
 def explain_token(
     model: Model, answers: Iterable[Answer], answer: Answer, index: int, i: int, within: float
-) -> tuple[Cause, str]:
-    """Token `i` of completion `index` is the first wrong one. An explanation gives its logprobs `within` this error."""
+) -> tuple[Cause, str, bool]:
+    """Token `i` of completion `index` is the first wrong one. An explanation gives its logprobs `within` this error.
+
+    The flag says whether it was answered from another request's tokens.
+    """
     id, n_prompt = answer.query.id, len(answer.query.prompt)
     text = answer.text(index)[: n_prompt + i]
     held = {a.text(n): a.query.id for a in (*answers, answer) for n in range(a.query.n)}
@@ -47,10 +52,10 @@ def explain_token(
         for cause, words, memory in _guesses(model, id, own[:n], pasts, widely=n in likely):
             logits = _Misled(model, memory, text[n:]).logits()[-1]
             if logprob_error(logits, *answer.completions[index][i]) <= within:
-                return cause, f"Request {id} was answered {words}."
+                return cause, f"Request {id} was answered {words}.", memory.is_foreign
             if time.monotonic() > deadline:
-                return Cause.UNEXPLAINED, f"No mix of tokens tried in {_MOST_SECONDS:g} s gives these logprobs."
-    return Cause.UNEXPLAINED, "No mix of the requests' tokens gives these logprobs."
+                return Cause.UNEXPLAINED, f"No mix of tokens tried in {_MOST_SECONDS:g} s gives these logprobs.", False
+    return Cause.UNEXPLAINED, "No mix of the requests' tokens gives these logprobs.", False
 
 
 def _guesses(
@@ -67,12 +72,17 @@ def _guesses(
             other, whose = past[:k], "its own" if name == id else f"request {name}'s"
             source = f"{whose} first {k} token{'s' * (k != 1)}" if k else "no tokens"
             source += f", in place of its first {n}" * (k != n > 0)
-            yield Cause.WRONG_CONTENTS, f"from {source}", _Memory(other, other, other)
+            foreign = name != id and tokens != tuple(entry.record.token for entry in own[:k])
+            yield Cause.WRONG_CONTENTS, f"from {source}", _Memory(other, other, other, foreign)
             if spec.states and spec.attention:
-                yield Cause.WRONG_STATE, f"with the recurrent state of {source}", _Memory(own, own, other)
-                yield Cause.WRONG_CONTENTS, f"with attention layers that held {source}", _Memory(other, other, own)
+                yield Cause.WRONG_STATE, f"with the recurrent state of {source}", _Memory(own, own, other, foreign)
+                yield (
+                    Cause.WRONG_CONTENTS,
+                    f"with attention layers that held {source}",
+                    _Memory(other, other, own, foreign),
+                )
             if spec.windows and k == n:
-                yield Cause.WRONG_WINDOW, f"with window layers that held {source}", _Memory(own, other, own)
+                yield Cause.WRONG_WINDOW, f"with window layers that held {source}", _Memory(own, other, own, foreign)
     if widely and own:
         text = [entry.record.token for entry in own]
         for token in texts_of(model).path(text)[-1].logits.argsort()[::-1][:8].tolist():

@@ -1,11 +1,21 @@
 """A finding: a shrunk failure, and its pattern."""
 
-from dataclasses import dataclass, field
+import enum
+from dataclasses import dataclass, field, replace
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Failure, Outcome
 from kvcheck.cases.picture import Picture
 from kvcheck.findings.patterns import Pattern
+
+
+class Standing(enum.StrEnum):
+    """How a failure compares with the baseline. Without one, all are new."""
+
+    NEW = "new"
+    OLD = "old"
+    UNCLEAR = "unclear"
+    """For a finding: it comes too rarely to say whether the baseline has it."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,11 @@ class Finding:
     """How many replays of the case failed, and how many there were."""
     n_cases: int = 1
     """How many of the search's cases ran into it."""
+    row: str = ""
+    """The name of the result that lists it."""
+    standing: Standing = Standing.NEW
+    in_baseline: Outcome | None = None
+    """For a new one: how its case ends there."""
 
     @property
     def flaky(self) -> bool:
@@ -30,3 +45,12 @@ class Finding:
     def failure(self) -> Failure:
         assert self.outcome.failure is not None
         return self.outcome.failure
+
+    def merged(self, other: "Finding") -> "Finding":
+        """With another form of the same fault."""
+        return replace(
+            self,
+            pattern=self.pattern.widened(other.pattern),
+            n_ops_before=min(self.n_ops_before, other.n_ops_before),
+            n_cases=self.n_cases + other.n_cases,
+        )

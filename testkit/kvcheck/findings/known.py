@@ -5,7 +5,7 @@ import math
 import os
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -59,17 +59,21 @@ class _Entry:
     case: Text = ""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Known:
-    target: str
-    versions: tuple[str, ...]
-    archs: tuple[str, ...]
-    """These and the versions may have `*` in them."""
-    pattern: Pattern
+    """Its number and reason tell it from others, so that a report's counts can be read back."""
+
+    number: int
     reason: str
-    case: Case | None = None
+    _: KW_ONLY
+    target: str = field(default="", compare=False)
+    versions: tuple[str, ...] = field(default=(), compare=False)
+    archs: tuple[str, ...] = field(default=(), compare=False)
+    """These and the versions may have `*` in them."""
+    pattern: Pattern = field(default=Pattern(frozenset()), compare=False)
+    case: Case | None = field(default=None, compare=False)
     """A case that shows it. While that passes, the entry excuses nothing."""
-    rate: float = 1.0
+    rate: float = field(default=1.0, compare=False)
     """The largest share of an architecture's drawn cases that run into it."""
 
     def is_too_common(self, n_met: int, n_cases: int) -> bool:
@@ -97,7 +101,7 @@ def load_known(path: str | os.PathLike[str], target: Target | None = None) -> li
         known = []
         for number, entry in enumerate(read_fields(_File, data, "the file").finding, 1):
             place = f"{path}: finding {number}"
-            known.append(_known(read_fields(_Entry, entry, "it"), Path(path).parent, target))
+            known.append(_known(number, read_fields(_Entry, entry, "it"), Path(path).parent, target))
     except (tomllib.TOMLDecodeError, RecursionError, UsageError) as error:
         raise UsageError(f"{place}: {error}") from None
     return known
@@ -112,12 +116,12 @@ def append_known(path: Path, target: Target, groups: Sequence[Sequence[Finding]]
     for group in groups:
         first, pattern = group[0], functools.reduce(Pattern.widened, (finding.pattern for finding in group))
         (when := tomlkit.inline_table()).update(pattern.when)
-        rate = max(2 * (finding.n_cases + 3) / (n_cases.get(finding.case.arch) or 1) for finding in group)
+        rate = max(2 * (finding.n_cases + 3) / (n_cases.get(finding.row) or 1) for finding in group)
         case = "\n" + format_case(first.case).replace("'", "\\u0027")
         entry = {
             "target": target.name,
             "version": version_of(target),
-            "arch": [finding.case.arch for finding in group],
+            "arch": list(dict.fromkeys(finding.case.arch for finding in group)),
             "kind": sorted(map(str, pattern.kinds)),
             "ops": list(pattern.ops),
             "when": when,
@@ -135,7 +139,7 @@ def append_known(path: Path, target: Target, groups: Sequence[Sequence[Finding]]
         draft.write_text(text + "\n", encoding="utf-8")
 
 
-def _known(entry: _Entry, folder: Path, target: Target | None) -> Known:
+def _known(number: int, entry: _Entry, folder: Path, target: Target | None) -> Known:
     for key in ("target", "arch", "kind", "reason"):
         if not _words(getattr(entry, key)):
             raise UsageError(f'it needs "{key}"')
@@ -157,7 +161,16 @@ def _known(entry: _Entry, folder: Path, target: Target | None) -> Known:
     is_running = target is not None and name == target.name.lower()
     other_version = target is not None and is_running and not _is_among(version_of(target), versions)
     require_matchable(name, () if other_version else archs, pattern, case, target if is_running else None)
-    return Known(name, versions, archs, pattern, entry.reason.strip(), case, entry.rate)
+    return Known(
+        number,
+        entry.reason.strip(),
+        target=name,
+        versions=versions,
+        archs=archs,
+        pattern=pattern,
+        case=case,
+        rate=entry.rate,
+    )
 
 
 def _among(choices: Iterable[T], what: str, value: Any) -> list[T]:

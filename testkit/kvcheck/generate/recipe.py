@@ -23,3 +23,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if not 1 <= self.length <= LONGEST:
             raise UsageError(f"the length of a case must be from 1 to {LONGEST} moves, not {self.length}")
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether cases are drawn as in a default run, which is what a known finding's rate is of."""
+        return self == Recipe(self.arch)

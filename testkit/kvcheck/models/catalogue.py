@@ -14,7 +14,7 @@ from kvcheck.models.gguf.model import GgufFile
 from kvcheck.models.hf.model import HfFolder, read_config
 from kvcheck.models.listing import Listing, listings, missing_libraries
 from kvcheck.models.long_tail import LIBRARIES
-from kvcheck.models.names import canonical_name, exact_name, in_long_tail, same_architecture
+from kvcheck.models.names import canonical_name, every_name, exact_name, in_long_tail, same_architecture
 from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.models.served import SERVED, ServedModel
 from kvcheck.models.tiny import tiny_model
@@ -27,8 +27,10 @@ __all__ = [
     "AnyModel",
     "Listing",
     "arch_like",
+    "arch_of",
     "build_model",
     "canonical_name",
+    "every_name",
     "hparam_draws",
     "is_trained",
     "listings",
@@ -80,6 +82,14 @@ def settings_for(arch: str, settings: Mapping[str, Any], model_format: str | Non
 def arch_like(path: str | os.PathLike[str], build: Build | None = None) -> str:
     """The architecture of the tiny model that is like this config.json or GGUF file."""
     return _like(Path(path), _modified(Path(path)), "{}", build).arch
+
+
+def arch_of(path: Path, default: str | None = None) -> str:
+    """That of a model's file or folder, without loading it. With no `default`, one that cannot be read raises."""
+    with contextlib.suppress(ModelError, OSError):
+        arch: str = read_config(path)["model_type"] if path.is_dir() else read_gguf_header(path).arch
+        return exact_name(arch) or arch
+    return default or open_model(path).arch
 
 
 def open_model(path: Path, build: Build | None = None) -> AnyModel:

@@ -16,6 +16,12 @@ def canonical_name(arch: str, model_format: str | None = None, build: Build | No
     return exact_name(arch) or in_long_tail(arch, model_format, build)[0]
 
 
+def every_name(model_format: str | None, build: Build | None) -> list[str]:
+    """The exact architectures, and then the long tail of the library that reads this format."""
+    tail = installed(model_format, build) if model_format else ()
+    return [*(each.name for each in architectures()), *sorted(name for name in tail if not exact_name(name))]
+
+
 def exact_name(arch: str) -> str | None:
     with contextlib.suppress(ModelError):
         return find_architecture(arch).name

@@ -1,27 +1,49 @@
 """All that is reported about one run, whatever the medium."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from kvcheck.findings.finding import Finding
+from kvcheck.cases.files import format_case
+from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known
-from kvcheck.search.results import Result
+from kvcheck.search.results import Conclusion, Result, grouped
+
+_WIDE = 12
+
+
+def key_of(finding: Finding) -> str:
+    return format_case(finding.case)
 
 
 @dataclass(frozen=True)
-class Entry:
-    """The findings of one pattern."""
+class Commands:
+    """Those that show a finding whose folder has been written."""
 
-    finding: Finding
-    """The first."""
-    archs: tuple[str, ...]
-    replay: str
+    replay: str = ""
     standalone: str | None = None
     """The command of a program that should show the fault without kvcheck, or why there is none."""
     confirmed: bool = False
     """Whether that program was run, and showed it."""
     doubt: str = ""
     """What it did instead."""
+    issue: str = ""
+    """The path of the text to hand to a maintainer."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The findings of one pattern. The first stands for all."""
+
+    findings: Sequence[Finding]
+    commands: Commands = Commands()
+
+    @property
+    def finding(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def rows(self) -> list[str]:
+        return [finding.row for finding in self.findings]
 
 
 @dataclass(frozen=True)
@@ -30,9 +52,50 @@ class Report:
     version: str
     seed: int | None
     results: Sequence[Result]
-    entries: Sequence[Entry]
+    filed: Mapping[str, Commands] = field(default_factory=dict)
+    """By `key_of` their findings."""
     strict: bool = False
     interrupted: bool = False
+    baseline: str | None = None
+    """Its version."""
+    shard: tuple[int, int] | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Those that fail the run."""
+        entries = []
+        for group in grouped(finding for result in self.results for finding in result.findings):
+            first = next((each for each in group if key_of(each) in self.filed), group[0])
+            group.sort(key=lambda each: each is not first)
+            entries.append(Entry(group, self.filed.get(key_of(first), Commands())))
+        return entries
+
+    @property
+    def comparison(self) -> dict[str, list[Entry]]:
+        """What else a run with a baseline has found."""
+        old = [*map(Entry, grouped(finding for result in self.results for finding in result.old))]
+        return {
+            "fixed": [*map(Entry, grouped(finding for result in self.results for finding in result.fixed))],
+            **{str(how): [e for e in old if e.finding.standing is how] for how in (Standing.OLD, Standing.UNCLEAR)},
+        }
+
+    @property
+    def verdict(self) -> Conclusion:
+        """The gravest of its results'."""
+        verdicts = {result.verdict for result in self.results}
+        ranks = (Conclusion.FAILED, Conclusion.INCONCLUSIVE, Conclusion.PASSED)
+        return next((each for each in ranks if each in verdicts), Conclusion.SKIPPED)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has too many rows for each to be described."""
+        return len(self.results) > _WIDE
+
+    @property
+    def row_heading(self) -> str:
+        if all(result.name == result.arch for result in self.results):
+            return "architecture"
+        return "case" if self.seed is None else "model"
 
     @property
     def known(self) -> dict[Known, int]:
@@ -53,11 +116,8 @@ class Report:
     @property
     def untried(self) -> list[str]:
         """What was tried on none of the architectures."""
-        return (
-            [each for each in self.results[0].untried if all(each in r.untried for r in self.results)]
-            if self.results
-            else []
-        )
+        lists = [result.untried for result in self.results if result.memory]
+        return [each for each in lists[0] if all(each in other for other in lists)] if lists else []
 
     @property
     def quirks(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""A folder for each finding, written as soon as it is found."""
+"""A folder for each fault, written as soon as it is found."""
 
 import hashlib
 import re
@@ -11,10 +11,12 @@ from kvcheck.cases.files import format_case, save_case
 from kvcheck.errors import UsageError, as_usage_errors
 from kvcheck.findings.confirmation import doubt_about
 from kvcheck.findings.finding import Finding
-from kvcheck.report.contents import Entry
+from kvcheck.report.contents import Commands, Entry, Report, key_of
+from kvcheck.report.issue import issue_text
 from kvcheck.search.results import Result, grouped
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.protocol import Reproducing
+from kvcheck.targets.setup import build_of
 from kvcheck.workers.pool import Pool
 from kvengine import EngineError
 
@@ -23,57 +25,63 @@ class Filer:
     def __init__(self, pool: Pool, choice: TargetChoice, out: Path) -> None:
         self.errors: list[str] = []
         """The writes that failed. None of them stops the run."""
+        self.filed: dict[str, Commands] = {}
         self._pool, self._choice, self._out = pool, choice, out
-        self._filed: dict[str, Entry] = {}
+        self._seen: list[tuple[int, ...]] = []
 
-    def file(self, result: Result, *, with_programs: bool = True) -> None:
-        """Those of its findings that are new."""
-        for finding in result.findings:
-            if (text := format_case(finding.case)) not in self._filed:
-                folder = self._folder(finding, text)
-                entry = self._filed[text] = Entry(finding, (), self._replay_command(folder / "case.json"))
-                try:
-                    save_case(finding.case, folder / "case.json")
-                    if finding.failure.details:
-                        (folder / "stderr.txt").write_text(finding.failure.details + "\n", encoding="utf-8")
-                    self._filed[text] = self._with_program(entry, folder) if with_programs else entry
-                except OSError as error:
-                    self.errors.append(f"{folder} cannot be written: {error.strerror or error}. Its case is:\n{text}")
+    def file(self, report: Report, *, with_programs: bool = True) -> None:
+        """The first finding of each pattern. A run that is being cut short has no time for programs."""
+        if (seen := _identities(report.results)) == self._seen:
+            return
+        for group in grouped(finding for result in report.results for finding in result.findings):
+            text, folder = key_of(group[0]), self._folder(group[0])
+            try:
+                if text not in self.filed:
+                    self.filed[text] = Commands(self._replay_command(folder / "case.json"))
+                    save_case(group[0].case, folder / "case.json")
+                    if details := group[0].failure.details:
+                        (folder / "stderr.txt").write_text(details + "\n", encoding="utf-8")
+                    if with_programs:
+                        self.filed[text] = self._with_program(self.filed[text], group[0], folder)
+                if folder.is_dir():
+                    self._write_issue(report, Entry(group, self.filed[text]), folder / "issue.md")
+                    self.filed[text] = replace(self.filed[text], issue=str(folder / "issue.md"))
+            except OSError as error:
+                self.errors.append(f"{folder} cannot be written: {error.strerror or error}. Its case is:\n{text}")
+        self._seen = seen
 
-    def entries(self, results: Sequence[Result]) -> list[Entry]:
-        """What is not filed by now gets no program, as the run is being cut short."""
-        for result in results:
-            self.file(result, with_programs=False)
-        return [
-            replace(self._filed[format_case(group[0].case)], finding=group[0], archs=tuple(f.case.arch for f in group))
-            for group in grouped(results)
-        ]
-
-    def _folder(self, finding: Finding, text: str) -> Path:
+    def _folder(self, finding: Finding) -> Path:
         """Named after the case's content, so that a later run overwrites no other finding."""
-        digest = hashlib.sha256(f"{self._pool.target.name}{text}".encode(errors="replace")).hexdigest()[:6]
-        words = (finding.case.arch, *list(dict.fromkeys(finding.pattern.ops))[:4], finding.failure.kind, digest)
+        content = f"{self._pool.target.name}{format_case(finding.case)}".encode(errors="replace")
+        ops = list(dict.fromkeys(finding.pattern.ops))[:3]
+        words = (finding.case.arch, *ops, finding.failure.kind, hashlib.sha256(content).hexdigest()[:6])
         return self._out / re.sub(r"\W+", "-", " ".join(words))
 
-    def _with_program(self, entry: Entry, folder: Path) -> Entry:
-        finding = entry.finding
+    def _with_program(self, commands: Commands, finding: Finding, folder: Path) -> Commands:
         try:
             with as_usage_errors():
                 if not isinstance(self._pool.target, Reproducing):
                     if "path" not in finding.case.model:
                         finding.case.build_model().save(folder / "model.gguf")
-                    return entry
+                    return commands
                 command = self._pool.write_reproducer(finding.case, finding.outcome, folder)
         except (UsageError, EngineError) as error:
-            return replace(entry, standalone=f"none: {error}".splitlines()[0])
+            return replace(commands, standalone=f"none: {error}".splitlines()[0])
+        (folder / "run.sh").write_text(f'cd "$(dirname "$0")" || exit 2\n{command}\n', encoding="utf-8")
         doubt = doubt_about(command, folder, finding.failure, self._pool.timeout)
-        standalone = f"cd {shlex.quote(str(folder))} && {command}"
-        return replace(entry, standalone=standalone, confirmed=doubt is None, doubt=doubt or "")
+        standalone = shlex.join(["sh", str(folder / "run.sh")])
+        return replace(commands, standalone=standalone, confirmed=doubt is None, doubt=doubt or "")
+
+    def _write_issue(self, report: Report, entry: Entry, path: Path) -> None:
+        script, build = path.with_name("run.sh"), build_of(self._pool.target)
+        program = script.read_text(encoding="utf-8").partition("\n")[2].strip() if script.exists() else ""
+        target = replace(self._choice, lib="PREFIX" if build else None, url=self._choice.url and "URL")
+        replay = shlex.join(["kvcheck", "replay", "case.json", *target.arguments()])
+        path.write_text(issue_text(report, entry, program, replay, build), encoding="utf-8")
 
     def _replay_command(self, path: Path) -> str:
-        choice = self._choice
-        flags = {"--target": choice.name, "--backend": choice.backend, "--lib": choice.lib, "--url": choice.url}
-        given = [
-            word for flag, value in flags.items() if value not in (None, "engine", "cpu") for word in (flag, str(value))
-        ]
-        return shlex.join(["kvcheck", "replay", str(path), *given])
+        return shlex.join(["kvcheck", "replay", str(path), *self._choice.arguments()])
+
+
+def _identities(results: Sequence[Result]) -> list[tuple[int, ...]]:
+    return [tuple(id(finding.case) for finding in result.findings) for result in results]

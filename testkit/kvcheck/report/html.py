@@ -1,6 +1,5 @@
 """A report as one HTML page that needs nothing else, not even a script."""
 
-from collections import Counter
 from html import escape
 
 from kvcheck.cases.files import format_case
@@ -9,21 +8,36 @@ from kvcheck.cases.picture import Mark, Picture
 from kvcheck.errors import printable
 from kvcheck.report.contents import Entry, Report
 from kvcheck.report.text import (
+    describe_baseline,
     describe_commands,
     describe_known,
     describe_quirks,
     describe_replays,
     describe_scope,
+    describe_setup,
+    describe_verdict,
+    drawn_steps,
     headline,
-    worst_error,
+    listed,
+    table_of,
+    title,
 )
+from kvcheck.search.results import Conclusion
 
 _MOST_COLUMNS = 48
+_COMPARED = {
+    "fixed": "Fixed: only the baseline fails",
+    "old": "Old: the baseline fails too",
+    "unclear": "Too rare to say whether the baseline has them",
+}
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --held: #2f6fd0; --faded: #2f6fd055; --new: #e08a00; --bad: #d1242f }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.5rem; border-top: 1px solid var(--line); padding-top: 1.5rem }
-h2 small { font-weight: normal }
+h1 { font-size: 1.6rem } h2 { font-size: 1.25rem } a { color: inherit }
+.matrix a { text-decoration: none } .matrix td a { color: var(--bad) } .matrix td:first-child { min-width: 14rem }
+.matrix :is(th, td):nth-child(n+3) { padding: .3rem .25rem; text-align: center; border-left: 1px solid var(--line) }
+.key { columns: 32rem }
 .scroll, pre { overflow-x: auto }
 pre { background: #8881; padding: .6rem .8rem; border-radius: 4px }
 table { border-collapse: collapse }
@@ -41,20 +55,61 @@ tr.fails { background: #d1242f18 }
 
 
 def as_html(report: Report) -> str:
-    title = escape(f"kvcheck: {report.target} {report.version}")
-    notes = "".join(f"<li>{escape(line)}</li>" for line in (*describe_scope(report)[1:], *describe_known(report)))
-    findings = "".join(_finding(number, entry) for number, entry in enumerate(report.entries, 1))
-    seed = "" if report.seed is None else f" Seed {report.seed}."
-    verdicts = Counter(result.verdict for result in report.results)
-    counts = ", ".join(f'<span class="{verdict}">{count} {verdict}</span>' for verdict, count in verdicts.items())
+    subject, *notes = (*describe_scope(report), *describe_known(report))
+    name, entries = escape(f"kvcheck: {report.target} {report.version}"), report.entries
+    findings = "".join(_finding(number, entry, report) for number, entry in enumerate(entries, 1))
     return printable(
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>{title}</title><style>{_STYLE}</style>\n<h1>{title}</h1>"
-        f"<p>Findings: {len(report.entries)}. Architectures: {counts}.{seed}</p>\n"
-        f"{findings}<h2>What was checked</h2>{_summary(report)}<ul>{notes}</ul>\n"
+        f"<title>{name}</title><style>{_STYLE}</style>\n<h1>kvcheck: {escape(subject)}</h1>"
+        f'<p class="{report.verdict}">{escape(describe_verdict(report))}</p>\n{_matrix(report, entries)}{findings}'
+        f"{_comparison(report)}<h2>What was checked</h2>{_summary(report)}{_list(notes)}\n"
         f"<h2>How often each state was reached</h2>{_reached(report)}"
         f"{''.join(f'<p>{escape(line)}</p>' for line in describe_quirks(report))}</html>\n"
     )
+
+
+def _matrix(report: Report, entries: list[Entry]) -> str:
+    """Rows with the same findings share a line, so that a sweep of hundreds fits on a screen or two."""
+    if len(report.results) == 1:
+        return ""
+    lines: dict[tuple[Conclusion, tuple[bool, ...]], list[str]] = {}
+    for result in report.results:
+        lines.setdefault((result.verdict, tuple(result.name in e.rows for e in entries)), []).append(result.name)
+    links = [f'<a href="#finding-{n}" title="{escape(title(e.finding))}">' for n, e in enumerate(entries, 1)]
+    head = "".join(f"<th>{link}{number}</a></th>" for number, link in enumerate(links, 1))
+    rows = [
+        f'<tr>{_cells(", ".join(names))}<td class="{verdict}">{verdict}</td>'
+        + "".join(f"<td>{f'{link}&#9679;</a>' * has}</td>" for link, has in zip(links, marks, strict=True))
+        + "</tr>\n"
+        for (verdict, marks), names in sorted(lines.items(), key=lambda line: line[0][1], reverse=True)
+    ]
+    key = "".join(
+        f"<li>{link}{escape(title(entry.finding))}</a> <small>in {len(entry.rows)}</small></li>"
+        for link, entry in zip(links, entries, strict=True)
+    )
+    table = (
+        f'<table class="matrix"><tr><th>{report.row_heading}</th><th>verdict</th>{head}</tr>\n{"".join(rows)}</table>'
+    )
+    return f'<div class="scroll">{table}</div><ol class="key">{key}</ol>\n'
+
+
+def _comparison(report: Report) -> str:
+    sections = ""
+    for name, entries in report.comparison.items():
+        sections += f"<h2>{_COMPARED[name]}</h2>" * bool(entries)
+        for entry in entries:
+            summary = f"{title(entry.finding)}, in {listed(entry.rows)}"
+            steps = (headline(entry.finding), *drawn_steps(entry.finding), entry.finding.failure.message)
+            sections += _folded(summary, "\n".join((*steps, "", format_case(entry.finding.case))))
+    return sections
+
+
+def _folded(summary: str, text: str) -> str:
+    return f"<details><summary>{escape(summary)}</summary><pre>{escape(text)}</pre></details>\n"
+
+
+def _list(lines: list[str]) -> str:
+    return f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>"
 
 
 def _table(header: list[str], rows: list[str]) -> str:
@@ -67,24 +122,19 @@ def _cells(*texts: object) -> str:
 
 
 def _summary(report: Report) -> str:
-    rows = [
-        f"<tr>{_cells(r.arch, r.memory, r.oracle, f'{r.tally.n_ops:,}', worst_error(r))}"
-        f'<td class="{r.verdict}">{r.verdict}</td></tr>\n'
-        for r in report.results
-    ]
-    return _table(
-        ["architecture", "memory", "oracle", "operations checked", "worst error / tolerance", "verdict"], rows
-    )
+    header, *rows = table_of(report)
+    lines = (f'<tr>{_cells(*row[:4])}<td class="{row[4]}">{row[4]}</td>{_cells(*row[5:])}</tr>\n' for row in rows)
+    return _table(list(header), list(lines))
 
 
 def _reached(report: Report) -> str:
     rows = [
-        f"<tr>{_cells(r.arch, *(r.reached.get(state, '-') for state in report.states))}</tr>\n" for r in report.results
+        f"<tr>{_cells(r.name, *(r.reached.get(state, '-') for state in report.states))}</tr>\n" for r in report.results
     ]
-    return _table(["architecture", *report.states], rows)
+    return _table([report.row_heading, *report.states], rows)
 
 
-def _finding(number: int, entry: Entry) -> str:
+def _finding(number: int, entry: Entry, report: Report) -> str:
     case, outcome, failure = entry.finding.case, entry.finding.outcome, entry.finding.failure
     lanes = [lane for picture in entry.finding.pictures for lane in picture.values()]
     columns = sorted({pos for lane in lanes for pos in lane})
@@ -98,19 +148,19 @@ def _finding(number: int, entry: Entry) -> str:
         cells = _cells("probe" if step.probe else i + 1, step.op, result)
         held = _lanes(entry.finding.pictures[i], columns) if lanes else ""
         rows.append(f'<tr class="{"fails" * (result == "fails")}">{cells}<td>{held}</td></tr>\n')
-    others = f" <small>also in {escape(', '.join(entry.archs[1:]))}</small>" if entry.archs[1:] else ""
+    facts = (
+        f"{describe_setup(case)}. Found in {', '.join(entry.rows)}. {describe_baseline(entry.finding, report.baseline)}"
+    )
     folded = {"The case file": format_case(case), "What the engine said": failure.details}
     return (
-        f'<section class="finding"><h2>{number}. {escape(headline(entry.finding))}{others}</h2>\n'
+        f'<section id="finding-{number}"><h2>{number}. {escape(title(entry.finding))}</h2><p>{escape(facts)}</p>\n'
         f'<p class="failed">{escape(failure.message)}</p>'
         + (f'<p class="explanation">{escape(failure.explanation)}</p>' if failure.explanation else "")
         + _table(["step", "operation", "result", "what the memory should hold afterwards"], rows)
         + f"<p>Each cell is a position: {legend}</p>" * bool(legend)
         + f"<p>{describe_replays(entry.finding)}</p>"
-        + "".join(f"<pre>{escape(command)}</pre>" for command in describe_commands(entry))
-        + "".join(
-            f"<details><summary>{name}</summary><pre>{escape(t)}</pre></details>" for name, t in folded.items() if t
-        )
+        + "".join(f"<pre>{escape(command)}</pre>" for command in describe_commands(entry.commands))
+        + "".join(_folded(name, text) for name, text in folded.items() if text)
         + "</section>\n"
     )
 

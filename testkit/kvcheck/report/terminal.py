@@ -1,7 +1,7 @@
-"""The progress display and the tables of a run."""
+"""The progress display, and a report as the terminal shows it."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box
@@ -11,8 +11,17 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvcheck.errors import printable
+from kvcheck.report.columns import aligned
 from kvcheck.report.contents import Report
-from kvcheck.report.text import describe_entry, describe_known, describe_quirks, describe_scope, worst_error
+from kvcheck.report.text import (
+    describe_comparison,
+    describe_entry,
+    describe_known,
+    describe_quirks,
+    describe_scope,
+    describe_verdict,
+    table_of,
+)
 from kvcheck.search.results import Result
 
 _LOG_EVERY = 5.0
@@ -21,47 +30,48 @@ _COLOURS = {"passed": "green", "failed": "bold red", "inconclusive": "bold yello
 
 @contextmanager
 def progress(console: Console, results: Sequence[Result], n_cases: int | None) -> Iterator[Callable[[Result], None]]:
-    """Bars on a terminal. In a log, a line every few seconds."""
-    columns = (TextColumn("{task.description:<14}", markup=False), BarColumn(16), TextColumn("{task.fields[counts]}"))
-    with Progress(*columns, TimeElapsedColumn(), console=console) as bars:
-        tasks = {result.arch: bars.add_task(result.arch, total=n_cases, counts="") for result in results}
-        next_line = time.monotonic() + _LOG_EVERY
+    """A bar on a terminal. In a log, a line every few seconds."""
+    columns = BarColumn(16), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task, next_line = bar.add_task("", total=n_cases and n_cases * len(results)), time.monotonic() + _LOG_EVERY
 
-        def update(result: Result) -> None:
+        def update(latest: Result) -> None:
             nonlocal next_line
-            bars.update(tasks[result.arch], completed=result.n_cases, counts=_counts([result]))
+            done, n_ops = sum(r.n_cases for r in results), sum(r.tally.n_ops for r in results)
+            line = f"{done} cases, {n_ops:,} operations, {sum(len(r.findings) for r in results)} found"
+            bar.update(task, completed=done, description=(line := printable(f"{line}; at {latest.name}")))
             if not console.is_terminal and time.monotonic() > next_line:
-                console.out(f"{', '.join(tasks)}: {_counts(results)}")
+                console.out(line)
                 next_line = time.monotonic() + _LOG_EVERY
 
         yield update
 
 
-def _counts(results: Sequence[Result]) -> str:
-    n_cases, n_ops = sum(r.n_cases for r in results), sum(r.tally.n_ops for r in results)
-    return f"{n_cases} cases, {n_ops:,} operations, {sum(len(r.findings) for r in results)} found"
+def print_report(console: Console, report: Report, *, with_states: bool = True) -> None:
+    def show(lines: Iterable[str]) -> None:
+        for line in lines:
+            console.out(printable(line))
+
+    show(f"\n{number}. {describe_entry(entry, report)}" for number, entry in enumerate(report.entries, 1))
+    show(("", *describe_comparison(report)) if report.baseline else ())
+    if with_states:
+        console.print(_states(report))
+    show(("", *describe_known(report), *describe_scope(report), ""))
+    rows = table_of(report)
+    for row, line in zip(rows, aligned(rows).splitlines(), strict=True):
+        text = Text(printable(f"  {line}"), style="bold" if row is rows[0] else "")
+        for verdict, colour in _COLOURS.items():
+            text.highlight_regex(f"(?<=  ){verdict}(?=  |$)", colour)
+        console.print(text, soft_wrap=True)
+    show(("", describe_verdict(report), *describe_quirks(report)))
 
 
-def print_report(console: Console, report: Report) -> None:
-    results = report.results
-    for entry in report.entries:
-        console.out(printable(f"\n{describe_entry(entry)}"))
-
+def _states(report: Report) -> Table:
+    rows = {result.name: result.reached for result in report.results}
+    if report.is_wide:
+        rows = {"in all": {state: sum(each.get(state, 0) for each in rows.values()) for state in report.states}}
     columns = (Column(state.replace(" ", "\n"), justify="right", no_wrap=True) for state in report.states)
-    reached = Table(Column("states\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
-    for result in results:
-        reached.add_row(Text(result.arch), *(str(result.reached.get(state, "-")) for state in report.states))
-    console.print(reached)
-    for line in (*describe_known(report), *describe_scope(report)):
-        console.out(printable(line))
-
-    table = Table(
-        "architecture", "memory", "operations checked", "worst error / tolerance", "verdict", box=box.SIMPLE_HEAD
-    )
-    table.columns[2].justify = table.columns[3].justify = "right"
-    for result in results:
-        verdict = Text(result.verdict, _COLOURS[result.verdict])
-        table.add_row(Text(result.arch), result.memory, f"{result.tally.n_ops:,}", worst_error(result), verdict)
-    console.print(table)
-    for line in describe_quirks(report):
-        console.out(printable(line))
+    table = Table(Column("states\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+    for name, reached in rows.items():
+        table.add_row(Text(name), *(str(reached.get(state, "-")) for state in report.states))
+    return table

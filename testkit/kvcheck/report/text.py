@@ -1,13 +1,14 @@
 """A case and its outcome as plain text."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.cases.picture import Picture
 from kvcheck.findings.finding import Finding
 from kvcheck.oracle.choice import OracleKind
-from kvcheck.report.contents import Entry, Report
+from kvcheck.report.contents import Commands, Entry, Report
 from kvcheck.search.results import Conclusion, Doubt, Result
 
 _WIDEST = 64
@@ -45,9 +46,38 @@ def headline(finding: Finding) -> str:
     return f"{'flaky ' * finding.flaky}{finding.failure.kind} in {describe_setup(finding.case)}"
 
 
+def title(finding: Finding) -> str:
+    """What a fault needs, whatever the architecture."""
+    pattern = finding.pattern
+    ops, needs = ", ".join(dict.fromkeys(pattern.ops)), [f"{key}={value}" for key, value in pattern.when.items()]
+    batching = f" in {pattern.batching} work" * bool(pattern.batching)
+    what = f"{'flaky ' * finding.flaky}{finding.failure.kind}{f' after {ops}' * bool(ops)}{batching}"
+    return what + f", with {', '.join(needs)}" * bool(needs)
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return (
+        ", ".join(names) if len(names) <= most else f"{', '.join(names[: most - 2])} and {len(names) - most + 2} more"
+    )
+
+
+def drawn_steps(finding: Finding) -> list[str]:
+    """The steps, and what the memory should hold after the last."""
+    drawn = _drawn(finding.pictures[-1]) if finding.pictures else []
+    return [*describe_steps(finding.outcome), *(f"{'':7}{line}" for line in drawn)]
+
+
+def describe_baseline(finding: Finding, version: str | None) -> str:
+    if (other := finding.in_baseline) is None:
+        return ""
+    if other.failure:
+        return f"The baseline, {version}, fails in another way: {other.failure.message}"
+    return f"The baseline, {version}, " + (f"cannot run it: {other.unsupported}" if other.unsupported else "passes.")
+
+
 def describe_failure(finding: Finding) -> str:
-    failure, drawn = finding.failure, _drawn(finding.pictures[-1]) if finding.pictures else []
-    lines = [headline(finding), *describe_steps(finding.outcome), *(f"{'':7}{line}" for line in drawn), failure.message]
+    failure = finding.failure
+    lines = [headline(finding), *drawn_steps(finding), failure.message]
     lines += [failure.explanation, *(f"    {line}" for line in failure.details.splitlines()[-_MOST_DETAILS:])]
     return "\n".join(filter(None, (*lines, describe_replays(finding))))
 
@@ -74,20 +104,59 @@ def _drawn(picture: Picture) -> list[str]:
     return [f"{name:<8} {line}" for name, line in lines.items()] if end else []
 
 
-def describe_commands(entry: Entry) -> list[str]:
-    how = (
-        "confirmed without kvcheck"
-        if entry.confirmed
-        else f"not confirmed, as {entry.doubt}"
-        if entry.doubt
-        else "reproducer"
-    )
-    return [f"{name}: {text}" for name, text in (("replay", entry.replay), (how, entry.standalone)) if text]
+def describe_commands(commands: Commands) -> list[str]:
+    how = f"not confirmed, as {commands.doubt}" if commands.doubt else "reproducer"
+    how = "confirmed without kvcheck" if commands.confirmed else how
+    named = ("replay", commands.replay), (how, commands.standalone), ("issue text", commands.issue)
+    return [f"{name}: {text}" for name, text in named if text]
 
 
-def describe_entry(entry: Entry) -> str:
-    others = [f"also in: {', '.join(entry.archs[1:])}"] * bool(entry.archs[1:])
-    return "\n".join((describe_failure(entry.finding), *others, *describe_commands(entry)))
+def describe_entry(entry: Entry, report: Report) -> str:
+    rows = entry.rows[1:] if entry.finding.row == entry.finding.case.arch else entry.rows
+    where = f"{'also in' if rows != entry.rows else 'in'}: {listed(rows)}" * bool(rows)
+    lines = (describe_failure(entry.finding), describe_baseline(entry.finding, report.baseline), where)
+    return "\n".join(filter(None, (*lines, *describe_commands(entry.commands))))
+
+
+def describe_comparison(report: Report) -> list[str]:
+    """A line for each fault that is not new."""
+    entries = [(name, entry) for name, entries in report.comparison.items() for entry in entries]
+    return [f"{name}: {title(entry.finding)}, in {listed(entry.rows)}" for name, entry in entries]
+
+
+def describe_verdict(report: Report) -> str:
+    """The whole run in one line."""
+    verdicts, n = Counter(result.verdict for result in report.results), len(report.entries)
+    rows = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in Conclusion if verdicts[verdict])
+    counts = [f"{n} new", *(f"{len(e)} {name}" for name, e in report.comparison.items() if e or name != "unclear")]
+    found = f"{', '.join(counts)} against {report.baseline}" if report.baseline else f"{n} finding{'s' * (n != 1)}"
+    is_open = report.interrupted and not n
+    return f"{'interrupted' if is_open else report.verdict}: {found}; {report.row_heading}s: {rows}"
+
+
+def table_of(report: Report) -> list[tuple[str, ...]]:
+    """A heading, and a row for each result."""
+    entries = list(enumerate(report.entries, 1))
+    rows: list[tuple[str, ...]] = [
+        (report.row_heading, "memory", "operations checked", "worst error / tolerance", "verdict", "findings")
+    ]
+    for result in report.results:
+        found = ", ".join(str(number) for number, entry in entries if result.name in entry.rows)
+        notes = (found, f"{len(result.fixed)} fixed" * bool(result.fixed), f"{len(result.old)} old" * bool(result.old))
+        cells = (result.name, result.memory or "-", f"{result.tally.n_ops:,}", worst_error(result), result.verdict)
+        rows.append((*cells, "; ".join(filter(None, notes))))
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
+
+
+def describe_replay(report: Report, case: Case, outcome: Outcome) -> str:
+    """Of a single case, as it was given."""
+    [result], lines = report.results, [describe_entry(entry, report) for entry in report.entries]
+    if not lines:
+        lines = [describe_setup(case), *describe_steps(outcome), outcome.failure.message if outcome.failure else ""]
+    lines += [*describe_comparison(report), *describe_known(report), *describe_scope(report)]
+    if result.verdict is Conclusion.PASSED:
+        lines += [f"passed: {result.tally.n_ops} operations with the probes; error / tolerance {worst_error(result)}"]
+    return "\n".join(filter(None, lines))
 
 
 def describe_known(report: Report) -> list[str]:
@@ -95,7 +164,7 @@ def describe_known(report: Report) -> list[str]:
     unmet = [entry for entry, count in report.known.items() if not count and entry.case is None]
     lines += [f"known, but not met in this run: {entry.reason}" for entry in unmet]
     lines += [
-        f"{result.arch}: met more often than its rate of {entry.rate:g} allows, and no longer excused: {entry.reason}"
+        f"{result.name}: met more often than its rate of {entry.rate:g} allows, and no longer excused: {entry.reason}"
         for result in report.results
         for entry in result.too_common
     ]
@@ -107,10 +176,21 @@ def describe_doubt(result: Result) -> str:
     if result.verdict is Conclusion.SKIPPED:
         return next(iter(result.unsupported))
     match None if result.findings else result.doubt:
+        case Doubt.TROUBLE:
+            return result.trouble
+        case Doubt.UNCLEAR:
+            return "a failure comes too rarely to say whether the baseline has it"
+        case Doubt.LOST:
+            return (
+                f"only the baseline can run {result.n_lost} of {result.n_cases} cases: {next(iter(result.unsupported))}"
+            )
         case Doubt.MOST_UNCHECKED:
             reason = "".join(f" ({reason})" for reason, _ in result.unsupported.most_common(1))
             skipped = f"{result.unsupported.total()} were skipped{reason}"
-            return f"of {result.n_cases} cases, {skipped} and {result.n_excused} ended in a known finding"
+            return (
+                f"of {result.n_cases} cases, {skipped} and {result.n_excused} ended in a known finding"
+                + " or an old one" * bool(result.old)
+            )
         case Doubt.NOT_SENT:
             return f"step {', '.join(map(str, result.not_sent or ()))} was not sent"
         case Doubt.NOT_REACHED:
@@ -133,26 +213,29 @@ def describe_scope(report: Report) -> list[str]:
     """What was checked, and what was not or less strictly. Architectures with the same remark share its line."""
     remarks: dict[str, list[str]] = {}
     for result in report.results:
-        for remark in _remarks(result, report.untried):
-            remarks.setdefault(remark, []).append(result.arch)
-    lines = [f"{report.target} {report.version}" + f", seed {report.seed}" * (report.seed is not None)]
-    lines += [f"{', '.join(archs)}: {remark}" for remark, archs in remarks.items()]
+        for remark in _remarks(result, report):
+            remarks.setdefault(remark, []).append(result.name)
+    against, seed = f" against {report.baseline}" * bool(report.baseline), f", seed {report.seed}"
+    lines = [f"{report.target} {report.version}{against}{seed * (report.seed is not None)}"]
+    lines += [f"{listed(archs)}: {remark}" for remark, archs in remarks.items()]
     lines += [f"never tried: {', '.join(report.untried)}"] * bool(report.untried)
     return lines + ["interrupted: these are the results so far"] * report.interrupted
 
 
-def _remarks(result: Result, untried_anywhere: Collection[str]) -> Iterator[str]:
+def _remarks(result: Result, report: Report) -> Iterator[str]:
+    if result.verdict in (Conclusion.INCONCLUSIVE, Conclusion.SKIPPED) or result.trouble:
+        why = result.trouble or describe_doubt(result)
+        yield f"{'cut short' if result.findings else result.verdict}: {why}"
+    if result.n_unopened == result.n_cases:
+        return
     yield f"judged by {describe_oracle(result)}"
-    if result.verdict is Conclusion.INCONCLUSIVE:
-        yield f"inconclusive: {describe_doubt(result)}"
     yield from (f"{count} cases skipped: {reason}" for reason, count in result.unsupported.items())
     if result.tally.n_near_ties:
         yield f"{result.tally.n_near_ties} rows of logits skipped: experts nearly tied"
     yield from (f"{cache} is too blunt to show {', or '.join(faults)}" for cache, faults in result.blunt.items())
-    if result.n_unopened < result.n_cases and (
-        own := [each for each in result.untried if each not in untried_anywhere]
-    ):
-        yield f"never tried {', '.join(own)}"
+    if not report.is_wide and result.not_sent is None:
+        own = [each for each in result.untried if each not in report.untried]
+        yield from [f"never tried {', '.join(own)}"] * bool(own)
 
 
 def describe_quirks(report: Report) -> list[str]:

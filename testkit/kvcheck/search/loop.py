@@ -1,70 +1,97 @@
-"""The search: draw cases, run them, and keep count."""
+"""The search on one architecture: draw cases, run them, and keep count."""
 
 import dataclasses
 import itertools
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Outcome, Status
+from kvcheck.cases.outcome import Kind, Outcome, Status
 from kvcheck.findings.known import Known
 from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
 from kvcheck.oracle.choice import OracleKind, exact_model
+from kvcheck.search.baseline import Baseline
 from kvcheck.search.options import SearchOptions
 from kvcheck.search.results import Result
 from kvcheck.search.triage import Triage
-from kvcheck.targets.protocol import version_of
 from kvcheck.targets.setup import suited
 from kvcheck.workers.messages import DrawAndRun
 from kvcheck.workers.pool import Pool
 
+_MOST_UNOPENED = 30
+_MOST_HANGS = 3
+"""After so many cases, more would only waste the time of other architectures."""
+
 
 class Search:
-    def __init__(self, pool: Pool, recipe: Recipe, options: SearchOptions, known: Sequence[Known] = ()) -> None:
-        """Raises at once if the architecture or a fixed value is not valid."""
+    def __init__(
+        self,
+        pool: Pool,
+        recipe: Recipe,
+        options: SearchOptions,
+        known: Sequence[Known] = (),
+        *,
+        baseline: Pool | None = None,
+        result: Result | None = None,
+        peers: Sequence[Result] = (),
+    ) -> None:
+        """Raises at once if the architecture or a fixed value is not valid.
+
+        It goes on from `result`, if that has cases. `peers` are the results for the run's other architectures.
+        """
         self._pool, self._recipe, self._level = pool, recipe, level_of(pool.target)
         self._options = options.for_target(pool.target)
+        self.result = result = result or Result.blank(recipe.arch)
         survey = self._level.survey(pool.target, recipe)
-        model, reached = survey.blank.build_model(), dict.fromkeys(survey.states, 0)
-        exact = exact_model(dataclasses.replace(survey.blank, self_replay=recipe.self_replay))
-        oracle = OracleKind.EXACT if exact else OracleKind.SELF_REPLAY
-        values = (_setting(name, value) for name, values in survey.options.items() for value in values)
-        self.result = Result(
-            model.arch,
-            model.memory_spec.kind,
-            oracle,
-            reached,
-            survey.quirks,
-            target=(pool.target.name, version_of(pool.target)),
-        )
-        self.result.untried, self.result.essential = [*survey.calls, *dict.fromkeys(values)], survey.essential
-        self.is_usual = recipe == Recipe(recipe.arch)
-        """Whether cases are drawn as in a default run, which is what a known finding's rate is of."""
-        self._triage = Triage(pool, self.result, {*survey.blank.model, *recipe.fixed}, rates_apply=self.is_usual)
+        model = survey.blank.build_model()
+        if not result.n_cases:
+            exact = exact_model(dataclasses.replace(survey.blank, self_replay=recipe.self_replay))
+            values = (_setting(name, value) for name, values in survey.options.items() for value in values)
+            result.arch, result.memory, result.quirks = model.arch, model.memory_spec.kind, survey.quirks
+            result.oracle = OracleKind.EXACT if exact else OracleKind.SELF_REPLAY
+            result.reached, result.essential = dict.fromkeys(survey.states, 0), survey.essential
+            result.untried = [*survey.calls, *dict.fromkeys(values)]
+        result.target = pool.target.name, pool.version
         self._known = [entry for entry in known if entry.is_for(pool.target, model.arch)]
+        self._baseline, fixed = Baseline(baseline) if baseline else None, {*survey.blank.model, *recipe.fixed}
+        self._triage = Triage(pool, result, fixed, rates_apply=recipe.is_usual, baseline=self._baseline, peers=peers)
+        # What is fixed is what would be new, if the two builds changed places.
+        mirror = Result(result.arch, "", result.oracle, {}, findings=result.fixed, name=result.name)
+        self._fixes = baseline and Triage(baseline, mirror, fixed, baseline=Baseline(pool), peers=peers)
 
-    def steps(self) -> Iterator[None]:
-        """Runs one case at each step."""
+    def steps(self, until: int | None = None) -> Generator[None, None, None]:
+        """Runs one case at each step, until the result has that many or the options' number."""
         options = self._options
         share = itertools.islice(itertools.count(), options.shard[0] - 1, options.limit, options.shard[1])
+        jobs = (DrawAndRun(self._recipe, options.seed, i) for i in itertools.islice(share, self.result.n_cases, until))
+        if self.is_over:
+            return
         self._confirm_known()
-        for case, outcome in self._pool.run_all(DrawAndRun(self._recipe, options.seed, index) for index in share):
+        for case, outcome in self._pool.run_all(jobs):
             self._take(case, outcome)
             yield
-            if len(self.result.findings) >= options.max_findings:
+            if self.is_over:
                 return
+
+    @property
+    def is_over(self) -> bool:
+        result = self.result
+        return (
+            len(result.findings) >= self._options.max_findings
+            or result.n_unopened == result.n_cases >= _MOST_UNOPENED
+            or sum(each.n_cases for each in result.listed if each.failure.kind is Kind.HANG) >= _MOST_HANGS
+            or bool(result.trouble)
+        )
 
     def replay(self, case: Case) -> Outcome:
         """Run one case. A failure that is not known becomes a finding as it is, without shrinking."""
         self._confirm_known()
-        outcome = self._pool.run(case)
-        self.result.untried = [
-            each for each in self.result.untried if "=" not in each
-        ]  # one case has one value of each
+        outcome, result = self._pool.run(case), self.result
+        result.untried = [each for each in result.untried if "=" not in each]  # one case has one value of each
         steps = enumerate(outcome.steps, 1)
-        self.result.not_sent = tuple(n for n, step in steps if step.status is Status.NOT_SENT and not step.probe)
+        result.not_sent = tuple(n for n, step in steps if step.status is Status.NOT_SENT and not step.probe)
         self._take(suited(case, self._pool.target), outcome, as_it_is=True)
         return outcome
 
@@ -72,12 +99,9 @@ class Search:
         self.result.blunt = self._level.hidden_faults(self._pool.target, self.result.arch, self._recipe.fixed)
 
     def _confirm_known(self) -> None:
-        for entry in self._known:
-            outcome = entry.case and self._pool.run_once(entry.case)
-            if outcome and not outcome.failure and not outcome.unsupported:
-                self.result.gone.append(entry)
-            else:
-                self.result.known[entry] = 0
+        result, outcomes = self.result, {entry: entry.case and self._pool.run_once(entry.case) for entry in self._known}
+        result.gone = [entry for entry, each in outcomes.items() if each and not each.failure and not each.unsupported]
+        result.known = Counter({entry: result.known[entry] for entry in self._known if entry not in result.gone})
 
     def _take(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> None:
         result = self.result
@@ -87,7 +111,12 @@ class Search:
             options = self._level.options_of(self._pool.target, case).items()
             tried = {*(step.op.name for step in outcome.sent), *itertools.starmap(_setting, options)}
             result.untried = [each for each in result.untried if each not in tried]
-        outcome = self._triage.follow_up(case, outcome, as_it_is=as_it_is)
+        case, outcome = self._triage.follow_up(case, outcome, as_it_is=as_it_is)
+        if self._baseline and self._fixes and not outcome.failure:
+            other = self._baseline.run(case)
+            result.n_lost += bool(outcome.unsupported and not other.unsupported)
+            if other.failure and not outcome.unsupported:
+                self._fixes.note_fix(suited(case, self._baseline.pool.target), other, as_it_is=as_it_is)
         result.n_cases += 1
         result.tally += dataclasses.replace(outcome.tally, error=0, tolerance=0) if outcome.failure else outcome.tally
         for state in outcome.reached & result.reached.keys():
@@ -99,14 +128,26 @@ class Search:
             result.other_arithmetic[outcome.other_arithmetic] += 1
 
 
+def replay_into(
+    result: Result, pool: Pool, case: Case, known: Sequence[Known], baseline: Pool | None = None
+) -> Outcome:
+    recipe = Recipe(case.arch, case.model, self_replay=case.self_replay)
+    return Search(pool, recipe, SearchOptions(), known, baseline=baseline, result=result).replay(case)
+
+
 def _setting(name: str, value: object) -> str:
     return f"{name}={value}".lower()
 
 
 def take_turns(searches: Sequence[Search], seconds: float | None) -> Iterator[Result]:
     """Run the searches a case at a time, yielding after each, so that the first finding comes early."""
-    deadline = time.monotonic() + (seconds or float("inf"))
-    waiting = deque((search.result, search.steps()) for search in searches)
+    return in_turns([(search.result, search.steps()) for search in searches], seconds)
+
+
+def in_turns(runs: Sequence[tuple[Result, Iterator[None]]], seconds: float | None) -> Iterator[Result]:
+    """Each has at least one turn."""
+    deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+    waiting = deque(runs)
     while waiting:
         (result, steps), start = waiting.popleft(), time.monotonic()
         running = next(steps, False) is None

@@ -28,6 +28,11 @@ class SearchOptions:
         """A slow target has a default number of cases of its own."""
         return self if self.examples or self.seconds else replace(self, examples=getattr(target, "examples", None))
 
+    @staticmethod
+    def first_pass(target: object) -> int:
+        """How many cases each architecture gets, before any gets more."""
+        return max(getattr(target, "examples", EXAMPLES) // 10, 3)
+
     @property
     def limit(self) -> int | None:
         """The cases of all shards together."""

@@ -3,12 +3,11 @@
 import dataclasses
 import enum
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from kvcheck.cases.outcome import Tally
-from kvcheck.findings.finding import Finding
+from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known
 from kvcheck.findings.patterns import SILENT
 from kvcheck.oracle.choice import OracleKind
@@ -28,6 +27,9 @@ class Doubt(enum.Enum):
     MOST_UNCHECKED = enum.auto()
     NOT_SENT = enum.auto()
     NOT_REACHED = enum.auto()
+    TROUBLE = enum.auto()
+    LOST = enum.auto()
+    UNCLEAR = enum.auto()
 
 
 @dataclass
@@ -70,18 +72,49 @@ class Result:
     """Its name and version."""
     not_sent: tuple[int, ...] | None = None
     """For a replay: the numbers of the steps that did not reach the target."""
+    name: str = ""
+    """That of its row in a report: the architecture, or a model's or case's file."""
+    trouble: str = ""
+    """The error that ended the search."""
+    old: list[Finding] = field(default_factory=list)
+    """The faults that the baseline has too, or may have."""
+    fixed: list[Finding] = field(default_factory=list)
+    """The faults that only the baseline has."""
+    n_lost: int = 0
+    """The cases that only the baseline could run."""
+
+    def __post_init__(self) -> None:
+        self.name = self.name or self.arch
+
+    @classmethod
+    def blank(cls, arch: str, name: str = "") -> "Result":
+        return cls(arch, "", OracleKind.EXACT, {}, name=name)
+
+    def resumed(self) -> "Result":
+        """To go on from. The case that was being shrunk, or met trouble, was not counted and will be run again."""
+        return dataclasses.replace(self, trouble="", findings=[each for each in self.findings if each.replays[1]])
+
+    @property
+    def listed(self) -> list[Finding]:
+        return [*self.findings, *self.old, *self.fixed]
 
     @property
     def verdict(self) -> Conclusion:
         if self.findings:
             return Conclusion.FAILED
-        if self.n_cases and self.n_unopened == self.n_cases:
+        if self.n_cases and self.n_unopened == self.n_cases and not (self.n_lost or self.trouble):
             return Conclusion.SKIPPED
         return Conclusion.INCONCLUSIVE if self.doubt else Conclusion.PASSED
 
     @property
     def doubt(self) -> Doubt | None:
         is_replay = self.not_sent is not None
+        if self.trouble:
+            return Doubt.TROUBLE
+        if any(each.standing is Standing.UNCLEAR for each in self.old):
+            return Doubt.UNCLEAR
+        if 2 * self.n_lost > self.n_cases:
+            return Doubt.LOST
         if 2 * (self.unsupported.total() + (0 if is_replay else self.n_excused)) > self.n_cases:
             return Doubt.MOST_UNCHECKED
         if self.not_sent:
@@ -93,13 +126,19 @@ class Result:
         return None if all(self.reached.get(state, 1) for state in self.essential) else Doubt.NOT_REACHED
 
 
-def grouped(results: Sequence[Result]) -> list[list[Finding]]:
-    """The findings of all architectures, with those of one pattern together."""
-    groups: dict[str, list[Finding]] = {}
-    for finding in (finding for result in results for finding in result.findings):
-        kinds, none = finding.pattern.kinds, frozenset[Any]()
-        shape = dataclasses.replace(
-            finding.pattern, kinds=none if kinds <= SILENT else kinds, reached=none, causes=none
-        )
-        groups.setdefault(repr(shape), []).append(finding)
+def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Those of one pattern together, with at most one of each row in a group."""
+    groups: dict[tuple[str, int], list[Finding]] = {}
+    counts: Counter[tuple[str, str]] = Counter()
+    for finding in findings:
+        counts[(shape := shape_of(finding)), finding.row] += 1
+        groups.setdefault((shape, counts[shape, finding.row]), []).append(finding)
     return list(groups.values())
+
+
+def shape_of(finding: Finding) -> str:
+    """What one fault's findings have in common, whatever the architecture."""
+    pattern = finding.pattern
+    kinds = [] if pattern.kinds <= SILENT else sorted(pattern.kinds)
+    needs = (pattern.ops, sorted(pattern.when.items()), pattern.batching, pattern.message, pattern.flaky)
+    return repr((finding.standing, kinds, needs))

@@ -39,7 +39,7 @@ def shrink(
             while candidate := next(itertools.islice(candidates(case), position, None), None):
                 position += 1
                 smaller = (*level.cost(candidate), *_size(candidate)) < (*level.cost(case), *_size(case))
-                if repr(candidate) in tried or not smaller or not _valid(candidate, case, fixed):
+                if repr(candidate) in tried or not smaller or not is_valid(candidate, case, fixed):
                     continue
                 if len(tried) >= MOST_RUNS or n_hangs >= MOST_HANGS:
                     return case, outcome
@@ -56,7 +56,8 @@ def _size(case: Case) -> tuple[int, ...]:
     return len(case.ops), n_labelled, n_settings, *map(sum, zip(*(op.size() for op in case.ops), strict=True))
 
 
-def _valid(candidate: Case, case: Case, fixed: Collection[str]) -> bool:
+def is_valid(candidate: Case, case: Case, fixed: Collection[str]) -> bool:
+    """Whether it can stand in for the case."""
     settings = [{**each.model, **vars(each.context)} for each in (case, candidate)]
     if any(settings[0].get(name) != settings[1].get(name) for name in fixed) or first_mistake(candidate):
         return False

@@ -1,17 +1,18 @@
-"""Deciding whether a failure is known, found already or new, and making a finding of a new one."""
+"""Deciding whether a failure is known, old, found already or new, and making a finding of an unlisted one."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Cause, Kind, Outcome
-from kvcheck.findings.finding import Finding
+from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known
 from kvcheck.findings.patterns import SILENT, Pattern, labels
 from kvcheck.levels import level_of
+from kvcheck.search.baseline import Baseline
 from kvcheck.search.results import Result
-from kvcheck.search.shrinking import shrink
+from kvcheck.search.shrinking import is_valid, shrink
 from kvcheck.workers.pool import Pool
 
 N_REPLAYS = 5
@@ -23,55 +24,95 @@ _AUDITED = {3**n for n in range(20)}
 class Triage:
     """It keeps its findings, and its counts of the known ones, in the result."""
 
-    def __init__(self, pool: Pool, result: Result, fixed: Collection[str], *, rates_apply: bool) -> None:
-        """Settings in `fixed` are not shrunk away."""
-        self._pool, self._result, self._rates_apply = pool, result, rates_apply
-        self._level = level_of(pool.target)
+    def __init__(
+        self,
+        pool: Pool,
+        result: Result,
+        fixed: Collection[str],
+        *,
+        rates_apply: bool = False,
+        baseline: Baseline | None = None,
+        peers: Sequence[Result] = (),
+    ) -> None:
+        """Settings in `fixed` are not shrunk away. `peers` are the results for the run's other architectures."""
+        self._pool, self._result, self._fixed, self._rates_apply = pool, result, fixed, rates_apply
+        self._baseline, self._peers, self._level = baseline, peers, level_of(pool.target)
         self._shrink = functools.partial(shrink, run=pool.run, fixed=fixed, level=self._level)
+        self._borrowed: set[str] = set()
 
-    def follow_up(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> Outcome:
-        """Steer a failing case round what is known and found so far, and return the outcome of what is left of it."""
+    def follow_up(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> tuple[Case, Outcome]:
+        """Steer a failing case round what is listed so far, and return what is left of it."""
         met: set[int] = set()
         n_detours = 0
         while outcome.failure:
             n_ops = self._result.tally.n_ops + outcome.tally.n_ops
-            if (match := self._match(case, outcome)) is None:
-                self._add(case, outcome, n_ops, shrink=not as_it_is)
-                break
-            audited = id(match.pattern) not in met and self._count(match) in _AUDITED
-            met.add(id(match.pattern))
-            if audited and match.pattern.causes and outcome.failure.kind is Kind.WRONG_LOGITS:
+            match = self._match(case, outcome) or (None if as_it_is else self._borrow(case, outcome, n_ops))
+            if match is None:
+                if self._add(case, outcome, n_ops, shrink=not as_it_is) is Standing.NEW:
+                    break
+                if (match := self._match(case, outcome)) is None:
+                    self._result.n_excused += 1
+                    break
+            elif id(match.pattern) not in met and self._count(match) in _AUDITED and not _is_old(match):
                 self._audit(match.pattern, case, outcome, n_ops)
+            met.add(id(match.pattern))
             if (avoided := match.pattern.avoided(case)).ops == case.ops and n_detours < _MOST_DETOURS:
                 avoided, n_detours = self._level.detour(case, outcome), n_detours + 1
             if avoided.ops == case.ops:
-                self._result.n_excused += isinstance(match, Known)
+                self._result.n_excused += isinstance(match, Known) or _is_old(match)
                 break
             case, outcome, as_it_is = avoided, self._pool.run(avoided), False
-        return outcome
+        return case, outcome
+
+    def note_fix(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> None:
+        """For a triage with the two builds the other way round: list a failure that only the old one has."""
+        if not (self._match(case, outcome) or (not as_it_is and self._borrow(case, outcome, 0))):
+            self._add(case, outcome, 0, shrink=not as_it_is)
+
+    def _standing(self, case: Case, outcome: Outcome) -> Standing:
+        return self._baseline.standing(case, outcome) if self._baseline else Standing.NEW
 
     def _match(self, case: Case, outcome: Outcome) -> Known | Finding | None:
-        result = self._result
-        seen: list[Known | Finding] = [
-            *(each for each in result.known if each not in result.too_common),
-            *result.findings,
-        ]
+        result, standing = self._result, self._standing(case, outcome)
+        seen: list[Known | Finding] = [each for each in result.known if each not in result.too_common]
+        seen += result.findings if standing is not Standing.OLD else ()
+        seen += (old for old in result.old if standing is not Standing.NEW)
         fitting = [each for each in seen if each.pattern.fits(case, outcome)]
         return max(
             fitting, key=lambda each: (each.pattern.avoided(case).ops != case.ops, len(each.pattern.ops)), default=None
         )
 
+    def _borrow(self, case: Case, outcome: Outcome, n_ops: int) -> Known | Finding | None:
+        """Most faults are in many architectures, so another's shrunk case may save the shrinking."""
+        for other in (each for peer in self._peers if peer is not self._result for each in peer.listed):
+            key = repr((other.case.ops, other.case.context, other.pattern.when))
+            if key in self._borrowed or other.flaky or not other.pattern.fits(case, outcome):
+                continue
+            self._borrowed.add(key)
+            model = {name: value for name, value in other.case.model.items() if name in case.model}
+            model |= {name: value for name, value in case.model.items() if name in self._fixed}
+            small = replace(case, ops=other.case.ops, model=model, context=other.case.context)
+            if is_valid(small, case, self._fixed) and other.pattern.fits(small, failing := self._pool.run(small)):
+                if self._match(small, failing) is None:
+                    self._add(small, failing, n_ops, shrink=False, n_cases=0)
+                if match := self._match(case, outcome):
+                    return match
+        return None
+
     def _count(self, match: Known | Finding) -> int:
         result = self._result
         if isinstance(match, Finding):
-            result.findings[result.findings.index(match)] = replace(match, n_cases=match.n_cases + 1)
-            return match.n_cases + 1
+            listed = result.old if _is_old(match) else result.findings
+            listed[listed.index(match)] = replace(match, n_cases=match.n_cases + 1)
+            return match.n_cases + 1 if match.n_cases else 0  # a borrowed one has just been explained
         result.known[match] += 1
         if self._rates_apply and match.is_too_common(result.known[match], result.n_cases + 1):
             result.too_common.append(match)
         return result.known[match]
 
     def _audit(self, pattern: Pattern, case: Case, outcome: Outcome, n_ops: int) -> None:
+        if not (pattern.causes and outcome.failure and outcome.failure.kind is Kind.WRONG_LOGITS):
+            return
         if self._level.is_slow:
             failure = self._pool.explained(case, outcome).failure
             if failure and failure.cause in pattern.causes - {Cause.UNEXPLAINED}:
@@ -80,26 +121,46 @@ class Triage:
         if self._match(case, outcome := self._pool.explained(case, outcome)) is None:
             self._add(case, outcome, n_ops, shrink=False)
 
-    def _add(self, case: Case, outcome: Outcome, n_ops: int, *, shrink: bool) -> None:
+    def _add(self, case: Case, outcome: Outcome, n_ops: int, *, shrink: bool, n_cases: int = 1) -> Standing:
         assert outcome.failure is not None
-        findings, run = self._result.findings, self._pool.run
+        result, was_new = self._result, self._standing(case, outcome) is Standing.NEW
+
         try:
             if shrink and not outcome.failure.flaky:
-                case, outcome = self._shrink(case, outcome, wanted=lambda *failing: self._match(*failing) is None)
-            outcome = self._pool.explained(case, outcome)
-            new = Finding(case, outcome, Pattern.of(case, outcome, run), n_ops, (*self._level.pictures(case, outcome),))
-            for i, old in enumerate(findings):
-                if self._explains(old, new):
-                    findings[i] = _merged(old, new)
-                    return
-            n = 1 if new.failure.kind is Kind.HANG else N_REPLAYS  # each hang takes a whole time-out
-            new = replace(new, replays=(sum(run(case).failure is not None for _ in range(n)), n))
-            special = [old for old in findings if self._explains(new, old)]
-            findings[:] = [*(old for old in findings if old not in special), functools.reduce(_merged, special, new)]
+                case, outcome = self._shrink(case, outcome, wanted=functools.partial(self._is_unlisted, was_new))
+            new = replace(self._finding(case, outcome), n_ops_before=n_ops, n_cases=n_cases)
+            self._list(new, result.old if _is_old(new) else result.findings)
         except BaseException:  # the run is ending: keep the failure as it stands
             assert outcome.failure is not None
-            findings.append(Finding(case, outcome, Pattern(frozenset({outcome.failure.kind}), labels(case)), n_ops))
+            pattern = Pattern(frozenset({outcome.failure.kind}), labels(case))
+            result.findings += [Finding(case, outcome, pattern, n_ops, row=result.name)] * was_new
             raise
+        return new.standing
+
+    def _is_unlisted(self, must_be_new: bool, case: Case, outcome: Outcome) -> bool:
+        return self._match(case, outcome) is None and not (
+            must_be_new and self._standing(case, outcome) is not Standing.NEW
+        )
+
+    def _finding(self, case: Case, outcome: Outcome) -> Finding:
+        run, is_old = self._pool.run, self._standing(case, outcome) is Standing.OLD
+        outcome = outcome if is_old else self._pool.explained(case, outcome)
+        finding = Finding(case, outcome, Pattern.of(case, outcome, run), row=self._result.name)
+        if is_old:
+            return replace(finding, standing=Standing.OLD)
+        n = 1 if finding.failure.kind is Kind.HANG else N_REPLAYS  # each hang takes a whole time-out
+        replays = sum(run(case).failure is not None for _ in range(n)), n
+        finding = replace(finding, replays=replays, pictures=(*self._level.pictures(case, outcome),))
+        return self._baseline.settled(finding, run) if self._baseline else finding
+
+    def _list(self, new: Finding, listed: list[Finding]) -> None:
+        """Of two findings that are one fault, the plainer stays."""
+        for i, earlier in enumerate(listed):
+            if self._explains(earlier, new):
+                listed[i] = earlier.merged(new)
+                return
+        special = [earlier for earlier in listed if self._explains(new, earlier)]
+        listed[:] = [*(each for each in listed if each not in special), functools.reduce(Finding.merged, special, new)]
 
     def _explains(self, general: Finding, special: Finding) -> bool:
         """Whether one is the other with extra steps."""
@@ -107,6 +168,7 @@ class Triage:
         avoided = general.pattern.avoided(special.case)
         return (
             (len(kinds) == 1 or kinds <= SILENT)
+            and general.standing is special.standing
             and general.pattern.ops[-1:] == special.pattern.ops[-1:]
             and (general.pattern.message, general.pattern.flaky) == (special.pattern.message, special.pattern.flaky)
             and general.pattern.occurs_in(special.case)
@@ -114,14 +176,9 @@ class Triage:
         )
 
 
+def _is_old(match: Known | Finding) -> bool:
+    return isinstance(match, Finding) and match.standing is not Standing.NEW
+
+
 def _is_bare(finding: Finding) -> bool:
     return not finding.pattern.ops and not finding.pattern.batching
-
-
-def _merged(finding: Finding, other: Finding) -> Finding:
-    return replace(
-        finding,
-        pattern=finding.pattern.widened(other.pattern),
-        n_ops_before=min(finding.n_ops_before, other.n_ops_before),
-        n_cases=finding.n_cases + other.n_cases,
-    )

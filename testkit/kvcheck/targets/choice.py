@@ -1,8 +1,9 @@
 """Naming a target, so that another process can make the same one."""
 
 import importlib
+import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -26,6 +27,7 @@ SERVERS = {
     "openai": "kvcheck.targets.openai.target:OpenAiTarget",
 }
 BUILT_IN = _LIBRARIES | SERVERS
+_FROM_A_BUILD = ("llama.cpp", "llama-server")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,33 @@ class TargetChoice:
     backend: str = "cpu"
     lib: str | None = None
     url: str | None = None
+    python: str | None = None
+    """The interpreter of another environment, whose engine is meant."""
+
+    def baseline(self, lib: str | None, python: str | None) -> "TargetChoice | None":
+        """The same target in another build, or in the environment of another interpreter."""
+        is_built = self.name.lower() in _FROM_A_BUILD
+        if lib is not None and not is_built:
+            raise UsageError("--baseline-lib names a llama.cpp build, so it needs --target llama.cpp or llama-server")
+        if python is None:
+            return None if lib is None else replace(self, lib=lib)
+        if is_built:
+            raise UsageError(f"{self.name} takes its baseline from --baseline-lib, which may name a Python environment")
+        if self.name.lower() in ("engine", "server", "openai"):
+            raise UsageError(
+                f"--baseline-python is for an engine that is installed in Python, which {self.name} is not"
+            )
+        places = (Path(python).expanduser() / inside for inside in ("", "bin/python", "Scripts/python.exe"))
+        if (found := next(filter(None, map(shutil.which, (python, *map(str, places)))), None)) is None:
+            raise UsageError(f"--baseline-python {python} is neither an interpreter nor an environment")
+        return replace(self, python=str(Path(found).absolute()))  # resolving a link would leave the environment
+
+    def arguments(self) -> list[str]:
+        """Those that name it on the command line."""
+        flags = {"--target": self.name, "--backend": self.backend, "--lib": self.lib, "--url": self.url}
+        return [
+            word for flag, value in flags.items() if value and value not in ("engine", "cpu") for word in (flag, value)
+        ]
 
     def prepare(self) -> None:
         """Do the slow part of `make` that is safe before a fork."""
@@ -43,7 +72,7 @@ class TargetChoice:
 
     def make(self) -> Target:
         name = self.name.lower()
-        if self.lib is not None and name not in ("llama.cpp", "llama-server"):
+        if self.lib is not None and name not in _FROM_A_BUILD:
             raise UsageError("--lib names a llama.cpp build, so it needs --target llama.cpp or llama-server")
         if self.url is not None and name != "openai":
             raise UsageError("--url names a running server, so it needs --target openai")

@@ -14,7 +14,7 @@ from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
 from kvcheck.targets.choice import TargetChoice
-from kvcheck.targets.protocol import Reproducing, Target
+from kvcheck.targets.protocol import Reproducing, Target, version_of
 
 Event = Case | Step | Aside | None
 Log = Callable[[Event], None]
@@ -64,7 +64,13 @@ class WriteReproducer:
         return target.reproducer(self.case, self.outcome, self.folder)
 
 
-Job = Run | DrawAndRun | WriteReproducer
+@dataclass(frozen=True)
+class AskVersion:
+    def __call__(self, target: Target, log: Log) -> str:
+        return version_of(target)
+
+
+Job = Run | DrawAndRun | WriteReproducer | AskVersion
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Where cases run: in this process, or in one or more workers."""
 
 import faulthandler
+import functools
 import queue
 import sys
 import threading
@@ -14,10 +15,10 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Kind, Outcome
 from kvcheck.errors import UsageError
 from kvcheck.targets.choice import TargetChoice, as_target
-from kvcheck.targets.protocol import Target
+from kvcheck.targets.protocol import Target, version_of
 from kvcheck.targets.serving.protocol import ServingTarget
 from kvcheck.targets.setup import suited
-from kvcheck.workers.messages import Job, Run, WriteReproducer
+from kvcheck.workers.messages import AskVersion, Job, Run, WriteReproducer
 from kvcheck.workers.process import Worker
 
 TIMEOUT = 60.0
@@ -40,8 +41,9 @@ class Pool:
         if not 0 < timeout <= _LONGEST:
             raise UsageError(f"the time-out must be more than 0 and at most {_LONGEST:,} seconds, not {timeout}")
         self.target, self.timeout = as_target(target), timeout
+        self._elsewhere = isinstance(target, TargetChoice) and target.python is not None
         self._workers: list[Worker] = []
-        if isolate or jobs > 1 or getattr(self.target, "isolated", False):
+        if isolate or jobs > 1 or self._elsewhere or getattr(self.target, "isolated", False):
             if not isinstance(target, TargetChoice):
                 raise UsageError("to run in worker processes, a target must be named as 'module:attribute'")
             self._workers = [Worker(target, timeout) for _ in range(jobs)]
@@ -58,6 +60,10 @@ class Pool:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.close()
+
+    @functools.cached_property
+    def version(self) -> str:
+        return str(self._do(AskVersion())) if self._elsewhere else version_of(self.target)
 
     def run(self, case: Case, *, explain: bool = False) -> Outcome:
         outcome: Outcome = self._do(Run(suited(case, self.target), explain))[1]
@@ -89,11 +95,15 @@ class Pool:
             yield from map(self._do, jobs)
             return
         ahead: deque[Future[tuple[Case, Outcome]]] = deque()
-        for job in jobs:
-            ahead.append(self._threads.submit(self._do, job))
-            if len(ahead) > _AHEAD * (len(self._workers) - 1):
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
+        try:
+            for job in jobs:
+                ahead.append(self._threads.submit(self._do, job))
+                if len(ahead) > _AHEAD * (len(self._workers) - 1):
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
+        finally:
+            for future in ahead:
+                future.cancel()
 
     def _do(self, job: Job) -> Any:
         if not self._workers:

@@ -13,6 +13,7 @@ from typing import Any
 from kvcheck.cases.outcome import Kind
 from kvcheck.errors import UsageError
 from kvcheck.targets.choice import TargetChoice
+from kvcheck.workers import guest
 from kvcheck.workers.groups import end_group, start_group
 from kvcheck.workers.messages import Died, Job, Setup, received, send
 from kvcheck.workers.post_mortem import post_mortem
@@ -67,10 +68,13 @@ class Worker:
             return post_mortem(received(journal), reply.status, stderr, self._setup.timeout)
 
     def _start(self) -> subprocess.Popen[bytes]:
+        python, command = self._setup.choice.python, [sys.executable, "-P", "-m", "kvcheck.workers.main"]
         path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
+        if python:  # our path would put our engine ahead of that environment's
+            command, path = guest.command(python), ""
         with self._stderr.open("ab") as stderr:
             return start_group(
-                [sys.executable, "-P", "-m", "kvcheck.workers.main", pickle.dumps(self._setup).hex()],
+                [*command, pickle.dumps(self._setup).hex()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -97,9 +98,10 @@ class LlamaServerTarget:
         plain = {**self._defaults(model), "n_seq_max": 1, "n_ctx": 2 * options["n_ctx"]}
         start, plainly = (f"LlamaServer(program, *{self._arguments(model, each)})" for each in (options, plain))
         seen = f"after_shifts(text, {self.features(model, options).capacity})" if options["context_shift"] else "text"
-        setup = f"import sys\n\nprogram = sys.argv[1] if sys.argv[1:] else {str(self._program)!r}\n\n\n"
-        title = f"Written for llama-server {self.version}; an argument names another."
-        return Script(title, (streams, server), setup + asked_of(plainly, seen), start).write(outcome, folder)
+        setup = 'program = os.environ.get("LLAMA_SERVER", "llama-server")\n\n\n'
+        title = f"Written for llama-server {self.version}, which it takes from $LLAMA_SERVER."
+        command = Script(title, (streams, server), setup + asked_of(plainly, seen), start).write(outcome, folder)
+        return f"LLAMA_SERVER={shlex.quote(str(self._program))} {command}"
 
     def _arguments(self, model: AnyModel, options: Options) -> tuple[str, str, float, bool]:
         """A tiny model answers quickly, and its weights hold it to ASCII."""

@@ -59,9 +59,10 @@ class Script:
         attempt = f"with contextlib.closing({self.start}) as server:\n{body}\n{check}"
         if streams in self.modules and (in_turn(sent) != sent or any(isinstance(op, Abort) for op in sent)):
             attempt = f"for _ in range({_ATTEMPTS}):  # the requests race\n{textwrap.indent(attempt, '    ')}"
-        head = f'"""{self.title} It ends in an error if the fault shows. The requests are at the end."""'
+        test = f"def test_the_fault():\n{textwrap.indent(attempt.rstrip(), '    ')}"
+        head = f'"""{self.title} Run by Python or pytest, it fails if the fault shows. The requests are at the end."""'
         parts = (head, "import contextlib", *map(_quoted, (client, *self.modules)), self.setup.strip())
-        program = "\n\n\n".join((*parts, attempt.rstrip() + "\n"))
+        program = "\n\n\n".join((*parts, test, 'if __name__ == "__main__":\n    test_the_fault()\n'))
         (folder / "reproduce.py").write_text(program, encoding="utf-8")
         return "python reproduce.py"
 
