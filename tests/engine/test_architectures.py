@@ -13,10 +13,11 @@ import kvengine
 from kvengine.ext import Window, architectures, find_architecture
 
 KINDS = {
-    "kv": "llama qwen2 qwen3 qwen3moe phi3 gptneox gpt2 bloom deepseek2",
-    "iswa": "gemma2 gemma3 cohere2 gpt-oss llama4 gemma3n",
+    "kv": "llama qwen2 qwen3 qwen3moe phi3 gptneox gpt2 bloom deepseek2 qwen3vl",
+    "iswa": "gemma2 gemma3 cohere2 gpt-oss llama4 gemma3n gemma4",
+    "sparse": "deepseek32 glm-dsa",
     "recurrent": "mamba mamba2 rwkv7",
-    "hybrid": "jamba granitehybrid falcon-h1 lfm2 lfm3 nemotron_h qwen3next",
+    "hybrid": "jamba granitehybrid falcon-h1 lfm2 lfm3 nemotron_h qwen3next qwen35 kimi-linear",
 }
 KIND_OF = {arch: kind for kind, names in KINDS.items() for arch in names.split()}
 every_architecture = pytest.mark.parametrize("arch", KIND_OF)
@@ -78,6 +79,9 @@ def test_each_keeps_what_it_was_chosen_for():
     assert [spec.rope is None for spec in attention("cohere2")] == [False, False, False, True]
     assert [spec.window for spec in attention("llama4")] == [Window(8, chunked=True)] * 3 + [None]
     assert [spec.source for spec in attention("gemma3n")] == [None, None, 0, 1]
+    assert [(spec.key_width, spec.source) for spec in attention("gemma4")] == [(16, None), (32, None), (16, 0), (32, 1)]
+    assert [(spec.indexer.layer, spec.indexer.top_k) for spec in attention("glm-dsa")] == [(0, 4), (1, 4), (1, 4)]
+    assert {*attention("qwen3vl")[0].rope.axes} == {*attention("qwen35")[0].rope.axes} == {0, 1, 2}
     both = kvcheck.tiny_model("falcon-h1").memory_spec
     assert {spec.layer for spec in both.attention} == {spec.layer for spec in both.states} == {0, 1}
     assert [spec.window for spec in attention("lfm3")] == [Window(8), None]
@@ -134,6 +138,8 @@ def test_the_width_and_the_heads_follow_each_other_where_they_must():
         ("gpt2", {"n_head_kv": 2}, "a key head for each query head"),
         ("gemma2", {"tied": False}, "no output weights"),
         ("gemma3n", {"n_layer_kv": 3}, "multiple of window_period"),
+        ("glm-dsa", {"index_layers": [1]}, "must name layer 0"),
+        ("qwen3vl", {"rope_sections": [4, 4, 4]}, "share the 8 rotated pairs"),
         ("jamba", {"attention_layers": [3]}, "below n_layer"),
         ("nemotron_h", {"attention_layers": 2, "mlp_layers": 2}, "layer 2 is in both"),
         ("lfm3", {"window_layers": [0]}, "among attention_layers"),

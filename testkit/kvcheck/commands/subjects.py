@@ -13,7 +13,7 @@ from kvcheck.search.sweep import Subject
 from kvcheck.targets.protocol import Target
 from kvcheck.targets.setup import build_of, format_of
 
-ONE_OF_EACH_KIND = ("llama", "gemma3", "mamba2", "granitehybrid")
+ONE_OF_EACH_KIND = ("llama", "gemma3", "deepseek32", "mamba2", "granitehybrid")
 ALL = "all"
 
 

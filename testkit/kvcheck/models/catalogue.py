@@ -15,8 +15,10 @@ from kvcheck.models.hf.model import HfFolder, read_config
 from kvcheck.models.listing import Listing, listings, missing_libraries
 from kvcheck.models.long_tail import LIBRARIES
 from kvcheck.models.names import canonical_name, every_name, exact_name, in_long_tail, same_architecture
+from kvcheck.models.promoted import is_promoted, means_exact
 from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.models.served import SERVED, ServedModel
+from kvcheck.models.sizes import NEVER_CROSSED, Q8_BLOCK
 from kvcheck.models.tiny import tiny_model
 from kvcheck.models.writing import format_of
 from kvcheck.native.build import Build
@@ -38,6 +40,7 @@ __all__ = [
     "open_model",
     "same_architecture",
     "settings_for",
+    "sizes_for",
 ]
 
 
@@ -56,7 +59,7 @@ def build_model(arch: str, settings: Mapping[str, Any], build: Build | None = No
         model = open_model(_path(settings, "path"), build)
     elif "like" in settings:
         model = _like(_path(settings, "like"), _modified(_path(settings, "like")), _frozen(settings), build)
-    elif exact_name(arch):
+    elif means_exact(arch, settings):
         return tiny_model(arch, **settings)
     else:
         return _long_tail(arch, _frozen(settings), build)
@@ -72,7 +75,7 @@ def settings_for(arch: str, settings: Mapping[str, Any], model_format: str | Non
         if path.exists() and is_gguf(path) != (model_format == "gguf"):
             wanted = "a GGUF file" if model_format == "gguf" else "a config.json"
             raise ModelError(f"a model like {path} keeps that file's format, and one like {wanted} is needed here")
-    if model_format is None or settings.keys() & {"like", "path"} or exact_name(arch):
+    if model_format is None or settings.keys() & {"like", "path"} or means_exact(arch, settings):
         return dict(settings)
     if settings.get("format", model_format) != model_format:
         raise ModelError(f"the format must be {model_format} here, not {settings['format']}")
@@ -101,6 +104,17 @@ def hparam_draws(model: AnyModel) -> Mapping[str, tuple[Any, ...]]:
     if is_trained(model):
         return {}
     return type(model.hparams).draws() if isinstance(model, Model) else getattr(model, "draws", {})
+
+
+def sizes_for(model: AnyModel, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings with which a tiny model takes these context options, which it does not take as it is."""
+    draws, needed = hparam_draws(model), getattr(model, "options", {})
+    wanted = (
+        {"head_dim": Q8_BLOCK, "widen": draws.get("widen", (1,))[-1]} if options.get("cache_type") == "q8_0" else {}
+    )
+    if options.keys() & needed.keys():
+        wanted["index_topk"] = NEVER_CROSSED
+    return {name: value for name, value in wanted.items() if name in draws}
 
 
 class _EitherFormat:
@@ -142,7 +156,11 @@ def _opened(path: Path, modified: int, build: Build | None) -> AnyModel:
     with contextlib.suppress(ModelError, OSError):  # the engine has its own words for a file that it cannot read
         arch = read_config(path)["model_type"] if path.is_dir() else read_gguf_header(path).arch
     if arch is None or exact_name(arch):
-        return Model.load(path)
+        try:  # if this fails, it may be a variant that only its own library computes
+            return Model.load(path)
+        except ModelError:
+            if arch is None or not (is_promoted(arch) or (build and not path.is_dir())):
+                raise
     return HfFolder(path) if path.is_dir() else GgufFile(path, build)
 
 

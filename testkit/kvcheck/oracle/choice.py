@@ -4,10 +4,14 @@ import enum
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+
 from kvcheck.cases.case import Case
 from kvcheck.cases.operation import Operation
 from kvcheck.errors import Unsupported
+from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.history import Entry, Record
+from kvcheck.oracle.onepass import OnePass, Piece, suits
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.replay_plan import Planner, Script
 from kvengine import Model
@@ -20,8 +24,8 @@ class OracleKind(enum.StrEnum):
 
 
 class Oracle(Protocol):
-    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
-        """A row for each new token of a sequence. Asked once for the tokens of every accepted decode, in order."""
+    def logits(self, pieces: Sequence[Piece]) -> HostArray:
+        """A row for each new token. Asked once for the tokens of every accepted decode, in order."""
 
 
 class Replayer(Protocol):
@@ -34,18 +38,27 @@ class Replayer(Protocol):
 class ExactOracle:
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._fast = OnePass(model)
 
-    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
-        return reference_logits(self.model, past, new)
+    def logits(self, pieces: Sequence[Piece]) -> HostArray:
+        if suits(self.model):
+            return self._fast.logits(pieces)
+        return np.concatenate([reference_logits(self.model, past, new) for past, new in pieces])
 
 
 class SelfReplayOracle:
     """It asks other sessions of the target, by a route that shares little with the case's own."""
 
-    def __init__(self, replayer: Replayer) -> None:
+    def __init__(self, replayer: Replayer, model: AnyModel) -> None:
         self._replayer = replayer
+        self._ties = ExactOracle(model) if isinstance(model, Model) and model.memory_spec.indexers else None
 
-    def logits(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
+    def logits(self, pieces: Sequence[Piece]) -> HostArray:
+        if self._ties:  # only for the margins: rounding can flip a selection between two routes as well
+            self._ties.logits(pieces)
+        return np.concatenate([self._replayed(past, new) for past, new in pieces])
+
+    def _replayed(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
         script, steps = self._replayer.planner.plan(past, new)
         return self._replayer.run(script, past[-1].record if past else None, steps)[-len(new) :]
 
@@ -59,4 +72,4 @@ def exact_model(case: Case) -> Model | None:
 def oracle_for(case: Case, replayer: Replayer) -> Oracle:
     if reason := getattr(case.build_model(), "unfit", None):
         raise Unsupported(f"{case.build_model().arch} cannot be judged, as {reason}")
-    return ExactOracle(model) if (model := exact_model(case)) else SelfReplayOracle(replayer)
+    return ExactOracle(model) if (model := exact_model(case)) else SelfReplayOracle(replayer, case.build_model())

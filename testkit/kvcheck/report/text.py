@@ -231,7 +231,7 @@ def _remarks(result: Result, report: Report) -> Iterator[str]:
     yield f"judged by {describe_oracle(result)}"
     yield from (f"{count} cases skipped: {reason}" for reason, count in result.unsupported.items())
     if result.tally.n_near_ties:
-        yield f"{result.tally.n_near_ties} rows of logits skipped: experts nearly tied"
+        yield f"{result.tally.n_near_ties} rows of logits skipped: a choice of experts or keys nearly tied"
     yield from (f"{cache} is too blunt to show {', or '.join(faults)}" for cache, faults in result.blunt.items())
     if not report.is_wide and result.not_sent is None:
         own = [each for each in result.untried if each not in report.untried]
