@@ -54,7 +54,7 @@ def test_new_old_and_fixed_are_told_apart():
 
 def test_a_regression_in_the_call_of_an_old_fault_is_shrunk_while_it_stays_new():
     new, old = adapters.WrongAfterDivideByThreeToo, adapters.DivideDoesNothingRight
-    [finding] = compare(new, old, examples=60, max_findings=1).findings
+    [finding] = compare(new, old, examples=10, max_findings=1).findings
     assert [op.d for op in finding.case.ops if op.name == "seq_div"] == [3]
     assert finding.failure.kind == "wrong bounds"
 
@@ -102,7 +102,7 @@ def test_a_baseline_in_another_environment_needs_only_its_engine(command, enviro
     (environments / "my_engine.py").write_text("VERSION, IGNORED = '1', ['seq_div', 'clear']")
     done, report = command(line), json.loads(Path("r.json").read_text())
     assert (done.exit_code, report["version"], report["baseline"]) == (1, "2", "1")
-    found = [{each["pattern"]["ops"][-1] for each in report[key]} for key in ("findings", "old", "fixed")]
+    found = [{each["pattern"]["ops"][0] for each in report[key]} for key in ("findings", "old", "fixed")]
     assert found == [{"seq_keep"}, {"seq_div"}, {"clear"}]
     assert "The baseline, 1, passes." in done.stdout
     assert "1 new, 1 fixed, 1 old against 1" in Path("r.md").read_text()

@@ -24,7 +24,7 @@ _PRIVATE = (
     "> **Do not post this in public.** It can let one request see another's content. "
     "Send it through the project's private security channel, which its `SECURITY.md` names."
 )
-_PATH = re.compile(r"(?:(?<![\w$}./:~-])|(?<=\s-[IL]))(?:/|[A-Za-z]:\\)(?:[^/\\\s'\"`:,;()]+[/\\])+")
+_PATH = re.compile(r"(?:(?<![\w$}./:~-])|(?<=\s-[IL]))(?:/|[A-Za-z]:\\)\\?(?:[^/\\\s'\"`:,;()]+[/\\]+)+")
 """The folders of an absolute path."""
 
 

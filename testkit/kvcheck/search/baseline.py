@@ -79,8 +79,9 @@ class Baseline:
 
 
 def _alike(one: Outcome, other: Outcome) -> bool:
+    """One fault can show as either silent kind, but then at the same step."""
     kinds = {each.failure.kind for each in (one, other) if each.failure}
-    return len(kinds) == 1 or kinds <= SILENT
+    return len(kinds) == 1 or (kinds <= SILENT and len(one.steps) == len(other.steps))
 
 
 def _nearly_fails(outcome: Outcome, other: Outcome) -> bool:
