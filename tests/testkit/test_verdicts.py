@@ -76,7 +76,7 @@ def test_every_report_names_the_version_the_oracle_and_what_was_never_tried(comm
 
 def test_a_failed_row_shows_the_failure_and_a_finding_how_often_it_replays(command):
     output = command(f"run llama --examples 12 --in-process --target {ADAPTERS}:DivideDoesNothingRight").output
-    assert "5.0e-01 / " in next(line for line in output.splitlines() if line.rstrip().endswith("failed"))
+    assert "5.0e-01 / " in next(line for line in output.splitlines() if "  failed" in line)
     assert "It failed in 5 of 5 replays." in output
 
 
@@ -99,7 +99,7 @@ def test_a_crash_in_a_run_that_the_oracle_needs_is_blamed_on_that_run(command):
 @pytest.mark.parametrize(
     ("program", "words"),
     [
-        ("assert False", "\nconfirmed without kvcheck: cd "),
+        ("assert False", "\nconfirmed without kvcheck: sh "),
         ("print('ok')", "not confirmed, as it passes"),
         ("import no_such_engine", "not confirmed, as it ends with status 1 in another way: ModuleNotFoundError"),
     ],
