@@ -98,7 +98,9 @@ class _Check:
         if features.as_worker:
             self._judge: Judge = _WorkerJudge()
         else:
-            self._judge = ExactJudge(self._exact, features) if self._exact else UncachedJudge(self._model, features, client)
+            self._judge = (
+                ExactJudge(self._exact, features) if self._exact else UncachedJudge(self._model, features, client)
+            )
         for op in self._case.ops:
             self._step(op)
         if len(self._ended) < len(self._answers):

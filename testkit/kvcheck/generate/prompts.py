@@ -156,7 +156,9 @@ class Traffic:
         later: dict[str, Callable[[], Any]] = {  # drawn only where they are taken
             "adapter": lambda: choices.pick(("p", "p", "q", "r")),
             "priority": lambda: 1 + choices.below(3),
-            "images": lambda: tuple((*place, choices.pick((0, 0, 1))) for place in self._images if not choices.one_in(4)),
+            "images": lambda: tuple(
+                (*place, choices.pick((0, 0, 1))) for place in self._images if not choices.one_in(4)
+            ),
         }
         fields = {name: extras[name] if name in extras else later[name]() for name in self._fields if choices.one_in(2)}
         fields |= {"max_tokens": choices.pick((1, 1, 2, 3, 4, 7)), **given}

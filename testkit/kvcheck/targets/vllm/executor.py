@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
@@ -60,7 +60,9 @@ class Executor:
                 prefill_checkpoint_alignment=alignment,
             )
         n_heads = 2 if layer.kind == machine.wider else 1
-        spec = AttentionSpec(block_size=cache.block_size, num_kv_heads=n_heads, head_size=_HEAD_SIZE, dtype=torch.float32)
+        spec = AttentionSpec(
+            block_size=cache.block_size, num_kv_heads=n_heads, head_size=_HEAD_SIZE, dtype=torch.float32
+        )
         if layer.kind == "window":
             return managers.SlidingWindowManager.layer_config(spec, sliding_window=layer.size)
         if layer.kind == "chunked":

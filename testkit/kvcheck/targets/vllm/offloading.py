@@ -93,7 +93,9 @@ class NativeConnector(Connector):
                 failed.update([request] * transfer.fails)
         self.failed |= failed
         report = done if done.completed_jobs else None
-        return KVConnectorOutput(finished_recving=received or None, failed_recving=failed, kv_connector_worker_meta=report)
+        return KVConnectorOutput(
+            finished_recving=received or None, failed_recving=failed, kv_connector_worker_meta=report
+        )
 
     def _pairs(self, device: Any, host: Any) -> list[tuple[int, int]]:
         """A host chunk holds several blocks, and a group may start inside one [kv_offload/pointer_utils.py]."""

@@ -142,7 +142,11 @@ def _scheduler(options: Options) -> dict[str, Any]:
     if options.get("disable_chunked_mm_input"):
         fewest = max(fewest, options["image_size"])
     n_batch = max(options["n_batch"], n_seq_max, fewest)
-    bounds = {"max_num_scheduled_tokens": n_batch, "max_num_active_seqs": n_seq_max, "long_prefill_token_threshold": n_ctx}
+    bounds = {
+        "max_num_scheduled_tokens": n_batch,
+        "max_num_active_seqs": n_seq_max,
+        "long_prefill_token_threshold": n_ctx,
+    }
     scheduler |= {name: scheduler[name] and min(scheduler[name], most) for name, most in bounds.items()}
     return scheduler | {"max_num_seqs": n_seq_max, "max_num_batched_tokens": n_batch}
 

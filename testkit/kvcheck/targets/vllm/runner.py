@@ -89,7 +89,9 @@ class Runner:
 
     def _update_requests(self, output: Any) -> None:
         cached, memory = output.scheduled_cached_reqs, self._memory
-        for id, n_computed, blocks in zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True):
+        for id, n_computed, blocks in zip(
+            cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
+        ):
             _require(id in self._rows, "a request runs that the runner does not have")
             row = self._rows[id]
             agrees = n_computed == row.start if row.start < row.n_prefill else n_computed >= row.start
@@ -166,7 +168,9 @@ class Runner:
         Both then write their drafts' keys [worker/gpu/spec_decode/{target_dependent_ar,standalone_ar}/speculator.py]."""
         shift = int(self._config.speculative_config.method == "eagle")
         for row in batch:
-            stop = min(max(row.stop, row.n_kept + row.n_proposed - 1) + 1 - shift, self._config.model_config.max_model_len)
+            stop = min(
+                max(row.stop, row.n_kept + row.n_proposed - 1) + 1 - shift, self._config.model_config.max_model_len
+            )
             kept = row.text.marks[row.start + shift : row.n_kept + shift]
             self._memory.write(row, lane, row.start, kept + [SCRATCH] * (stop - row.n_kept))
         for row in batch:

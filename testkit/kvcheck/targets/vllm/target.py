@@ -15,7 +15,15 @@ from kvcheck.targets.serving.reproducer import Script
 from kvcheck.targets.serving.setup import options_of
 from kvcheck.targets.vllm import release
 from kvcheck.targets.vllm.memory import Layer
-from kvcheck.targets.vllm.options import Menu, config_arguments, habits, has_draft_layer, layers_of, menu_for, wider_kind
+from kvcheck.targets.vllm.options import (
+    Menu,
+    config_arguments,
+    habits,
+    has_draft_layer,
+    layers_of,
+    menu_for,
+    wider_kind,
+)
 from kvcheck.targets.vllm.transfers import Link
 
 _QUOTED = "host texts memory states images transfers offloading runner executor configuration server"
@@ -76,7 +84,9 @@ class VllmTarget:
         parts = {"config": _config(model, options), "machine": _machine(model, options), "habits": habits(options)}
         setup = _SETUP.format(**{name: _written(part) for name, part in parts.items()})
         modules = [importlib.import_module(f"{__package__}.{name}") for name in _QUOTED.split()]
-        return Script(f"Written for vLLM {self.version}. It needs no GPU.", modules, setup, "start()").write(outcome, folder)
+        return Script(f"Written for vLLM {self.version}. It needs no GPU.", modules, setup, "start()").write(
+            outcome, folder
+        )
 
 
 def _config(model: AnyModel, options: Options) -> dict[str, Any]:
