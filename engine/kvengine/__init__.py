@@ -5,6 +5,7 @@ from kvengine._batch import Batch
 from kvengine._compare import Difference, first_difference
 from kvengine._context import Blueprint, Context
 from kvengine._errors import (
+    Aborted,
     BackendError,
     BadState,
     EngineError,
@@ -16,17 +17,20 @@ from kvengine._errors import (
     Refused,
 )
 from kvengine._graph.plan import Plan, PlanNode, PlanSplit
+from kvengine._memory.blob import DeviceState
 from kvengine._memory.memory import Memory
 from kvengine._model import Model
 from kvengine._options import CACHE_TYPES, MemoryOptions
 
 __all__ = [
     "CACHE_TYPES",
+    "Aborted",
     "BackendError",
     "BadState",
     "Batch",
     "Blueprint",
     "Context",
+    "DeviceState",
     "Difference",
     "EngineError",
     "HistoryLost",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from kvengine._errors import InvalidArgument
 
@@ -18,6 +18,12 @@ class Batch:
     """None continues the sequence. Only an empty sequence is free to start anywhere."""
     logits: Sequence[bool] | None = None
     """Which tokens return a row of logits. None means all."""
+
+    def only(self, rows: Sequence[int]) -> "Batch":
+        """The tokens with these indices."""
+        columns = {name: column for name, column in vars(self).items() if column is not None}
+        picked: dict[str, Any] = {name: [column[row] for row in rows] for name, column in columns.items()}
+        return Batch(**picked)
 
     @classmethod
     def of(

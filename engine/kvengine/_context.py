@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ from numpy.typing import NDArray
 
 from kvengine._backends.base import Backend, HostArray, Traffic
 from kvengine._batch import Batch
-from kvengine._errors import InvalidArgument, ModelError, OptionError, unknown
+from kvengine._errors import Aborted, BadState, InvalidArgument, ModelError, OptionError, Refused, unknown
+from kvengine._formats.atomic import staged
 from kvengine._graph.allocator import Layout
 from kvengine._graph.executor import Executor
 from kvengine._graph.node import OUTPUTS, TOKENS, Node
@@ -117,11 +120,16 @@ class Context(Blueprint):
         self._kept: dict[str, HostArray] = {}
         self.memory = Memory(self._ledger)
 
-    def decode(self, batch: Batch) -> NDArray[np.float32]:
-        """One row of logits for each token that asks for one, in the batch's order."""
+    def decode(self, batch: Batch, *, abort: Callable[[], bool] | None = None) -> NDArray[np.float32]:
+        """One row of logits for each token that asks for one, in the batch's order.
+
+        `abort` is asked before each `n_ubatch` tokens. If it says true, `Aborted` is raised, and the earlier ones stay.
+        """
         if not isinstance(batch, Batch):
             raise InvalidArgument(f"decode takes a Batch, such as Batch.of({{0: [5, 6]}}), not {type(batch).__name__}")
         change, micro_batches = self._ledger.prepare(batch, self.model.hparams.n_vocab)
+        if abort is not None and micro_batches:
+            return self._decode_in_pieces(batch, abort)
         touched = [seq for seq, old in enumerate(self._ledger.timelines) if change.timelines[seq] is not old]
         nodes = self._schedule.order() if self._keep_all else [self._logits]
         pieces: dict[Node, list[HostArray]] = {node: [] for node in nodes}
@@ -139,6 +147,18 @@ class Context(Blueprint):
         self._kept = {node.name: _in_batch_order(node, arrays, micro_batches) for node, arrays in pieces.items()}
         return self._kept[self._logits.name]
 
+    def _decode_in_pieces(self, batch: Batch, abort: Callable[[], bool]) -> NDArray[np.float32]:
+        n_tokens, step, logits = len(batch.tokens), self.options.n_ubatch, []
+        for start in range(0, n_tokens, step):
+            stopped = f"the decode was stopped after {start} of its {n_tokens} tokens"
+            if abort():
+                raise Aborted(stopped)
+            try:
+                logits.append(self.decode(batch.only(range(start, min(start + step, n_tokens)))))
+            except Refused as refusal:  # in other pieces, a batch can need more room; and a refusal changes nothing
+                raise Aborted(f"{stopped}: {refusal}") from None
+        return np.concatenate(logits)
+
     def tensor(self, name: str) -> HostArray:
         """The result of the node of this name in the last decode, a row for each token of the batch."""
         if not self._keep_all:
@@ -149,18 +169,43 @@ class Context(Blueprint):
             raise OptionError(unknown("node", name, self._kept))
         return self._kept[name]
 
-    def save_state(self, seq: int | None = None) -> bytes:
-        """A snapshot of one sequence, or of all."""
-        return blob.pack(self._ledger.save(None if seq is None else self._ledger.seq(seq)), *self._origin())
+    def save_state(self, seq: int | None = None, *, partial: bool = False) -> bytes:
+        """A snapshot of one sequence, or of all.
 
-    def load_state(self, state: bytes, seq: int | None = None) -> None:
+        A `partial` one has only a sequence's windows and recurrent state. Loading it takes a sequence that has grown
+        since back to this point.
+        """
+        return blob.pack(self._saved(seq, partial=partial, on_device=False), *self._origin())
+
+    def save_state_on_device(self, seq: int | None = None, *, partial: bool = False) -> blob.DeviceState:
+        return blob.DeviceState(self._saved(seq, partial=partial, on_device=True), self._ledger)
+
+    def save_state_file(self, path: str | os.PathLike[str], seq: int | None = None) -> None:
+        """The file is written whole, or not at all."""
+        with staged(Path(path)) as draft:
+            draft.write_bytes(self.save_state(seq))
+
+    def load_state(self, state: bytes | blob.DeviceState, seq: int | None = None) -> None:
         """Replace one sequence, or all, with a snapshot from any context of the same model and cache type."""
         seq = None if seq is None else self._ledger.seq(seq)
-        self._ledger.load(blob.unpack(state, *self._origin()), seq)
+        if not isinstance(state, blob.DeviceState):
+            self._ledger.load(blob.unpack(state, *self._origin()), seq)
+        elif state._owner is self._ledger:
+            self._ledger.load(state._arrays, seq)
+        else:
+            raise BadState("the state is on the device of another context, which alone can load it")
+
+    def load_state_file(self, path: str | os.PathLike[str], seq: int | None = None) -> None:
+        self.load_state(Path(path).read_bytes(), seq)
 
     def traffic(self) -> Traffic:
         """The work that this context's devices have been given so far. Subtract two readings."""
         return sum((backend.traffic() for backend in self._placement.backends.values()), Traffic())
+
+    def _saved(self, seq: int | None, *, partial: bool, on_device: bool) -> dict[str, HostArray]:
+        if partial and seq is None:
+            raise InvalidArgument("a partial snapshot is of one sequence: say which, with seq=")
+        return self._ledger.save(None if seq is None else self._ledger.seq(seq), partial=partial, on_device=on_device)
 
     def _origin(self) -> tuple[Model, str]:
         return self.model, self.options.cache_type if self.model.memory_spec.attention else "f32"

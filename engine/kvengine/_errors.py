@@ -42,6 +42,10 @@ class BadState(Refused, ValueError):
     """A saved state is damaged, or comes from another model or kind of cache."""
 
 
+class Aborted(EngineError):
+    """A decode was stopped midway. The tokens that it had computed stay, as `seq_pos_max` tells."""
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     """The message for a name that is not among `choices`."""
     known = sorted(choices)

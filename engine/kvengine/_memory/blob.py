@@ -4,12 +4,13 @@ import hashlib
 import json
 import struct
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import safetensors.numpy
 
-from kvengine._backends.base import HostArray
+from kvengine._backends.base import Array, HostArray
 from kvengine._errors import BadState
 from kvengine._likeness import Likeness
 
@@ -17,6 +18,14 @@ FORMAT = 1
 _MAGIC = b"KVSTATE\0"
 _HEADER = struct.Struct("<8sIQ32s8s")  # magic, format, length of the arrays, the model's fingerprint, cache type
 _START = _HEADER.size + hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeviceState:
+    """A snapshot whose keys and states stay on their backends. Only the context that saved it can load it."""
+
+    _arrays: Mapping[str, Array]
+    _owner: object
 
 
 class _Origin(Protocol):

@@ -63,10 +63,13 @@ class Cells:
     def first_held(self, seq: int) -> int:
         return int((self.of[seq] == GONE).sum())
 
-    def save(self, seqs: Sequence[int], tensors: Iterable[Storage]) -> tuple[HostArray, dict[str, HostArray]]:
+    def save(
+        self, seqs: Sequence[int], tensors: Iterable[Storage], *, on_device: bool = False
+    ) -> tuple[HostArray, dict[str, HostArray]]:
         """The cells that the sequences hold, each once; and their contents, with each sequence's `rows` in them."""
         held = distinct(self.of[seq] for seq in seqs)
-        saved = {t.name: t.backend.download(t.array[to_backend(t.backend, held)]) for t in tensors}
+        copies = [(t, t.array[to_backend(t.backend, held)]) for t in tensors]
+        saved = {t.name: rows if on_device else t.backend.download(rows) for t, rows in copies}
         for i, seq in enumerate(seqs):
             saved[f"rows.{i}"] = np.where(self.of[seq] == GONE, GONE, np.searchsorted(held, self.of[seq]))
         return held, saved
@@ -113,4 +116,8 @@ def saved_rows(saved: Mapping[str, HostArray], lengths: Sequence[int], tensors: 
 
 def write_rows(tensors: Iterable[Storage], saved: Mapping[str, HostArray], rows: HostArray, cells: HostArray) -> None:
     for tensor in tensors:
-        tensor.array[to_backend(tensor.backend, cells)] = to_backend(tensor.backend, saved[tensor.name][rows])
+        if isinstance(saved[tensor.name], np.ndarray):
+            values = to_backend(tensor.backend, saved[tensor.name][rows])
+        else:  # it has stayed on the device
+            values = saved[tensor.name][to_backend(tensor.backend, rows)]
+        tensor.array[to_backend(tensor.backend, cells)] = values

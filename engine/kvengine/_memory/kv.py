@@ -111,9 +111,16 @@ class KVCache:
     def first_held(self, seq: int) -> int:
         return self.cells.first_held(seq)
 
-    def save(self, seqs: Sequence[int]) -> Mapping[str, HostArray]:
-        held, saved = self.cells.save(seqs, self.tensors())
+    def save(self, seqs: Sequence[int], *, on_device: bool = False) -> Mapping[str, HostArray]:
+        held, saved = self.cells.save(seqs, self.tensors(), on_device=on_device)
         return {**saved, "pending": self.pending[held]}
+
+    def save_on_device(self, seqs: Sequence[int]) -> Mapping[str, HostArray]:
+        return self.save(seqs, on_device=True)
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.window is None
 
     def poison(self) -> None:
         self.cells.poison(self.tensors())

@@ -51,8 +51,8 @@ class Ledger:
     def seq(self, value: Any) -> int:
         return whole_number(value, "sequence id", self._options.n_seq_max)
 
-    def poison(self) -> None:
-        if self._poison:
+    def poison(self, *, always: bool = False) -> None:
+        if self._poison or always:
             for part in self.parts:
                 part.poison()
 
@@ -87,14 +87,16 @@ class Ledger:
             draft.move(seq, deltas)
         self._commit(change)
 
-    def save(self, seq: int | None) -> dict[str, HostArray]:
+    def save(self, seq: int | None, *, partial: bool, on_device: bool) -> dict[str, HostArray]:
         seqs = range(len(self.timelines)) if seq is None else [seq]
         arrays: dict[str, HostArray] = {"n_seq": np.array([0 if seq is not None else len(seqs)])}
         for i, saved in enumerate(seqs):
             arrays[f"timeline.{i}"] = np.array(self.timelines[saved][:2], np.int64)
         for part in self.parts:
-            arrays |= {f"{part.name}/{name}": array for name, array in part.save(seqs).items()}
-        return arrays
+            if not (partial and _keeps_all(part)):
+                save = getattr(part, "save_on_device", part.save) if on_device else part.save
+                arrays |= {f"{part.name}/{name}": array for name, array in save(seqs).items()}
+        return arrays | ({"partial": np.array([True])} if partial else {})
 
     def load(self, arrays: Mapping[str, HostArray], seq: int | None) -> None:
         seqs = self._destinations(arrays, seq)
@@ -105,7 +107,11 @@ class Ledger:
                 draft.remove(stale, self.timelines[stale].span(None, None))
         for i, loaded in enumerate(seqs):
             change.set(loaded, self._saved_timeline(arrays.get(f"timeline.{i}")))
+        later = self._since(change.timelines[seqs[0]], seqs[0]) if "partial" in arrays else slice(0)
         for part, draft in zip(self.parts, change.drafts, strict=True):
+            if "partial" in arrays and _keeps_all(part):
+                draft.remove(seqs[0], later)
+                continue
             prefix = f"{part.name}/"
             draft.load(seqs, {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)})
         self._commit(change)
@@ -151,9 +157,20 @@ class Ledger:
             raise BadState(f"the state has {n_seq} sequences, and this context's n_seq_max is {len(self.timelines)}")
         return range(n_seq) if seq is None else [seq]
 
+    def _since(self, saved: Timeline, seq: int) -> slice:
+        """The tokens that the sequence has gained since a partial snapshot."""
+        now, end = self.timelines[seq], saved.positions[-1] + 1 if saved.positions else 0
+        if now.only(now.span(None, end)) != saved:
+            raise BadState(f"the state is a partial one, and sequence {seq} does not begin with its tokens")
+        return now.span(end, None)
+
     def _saved_timeline(self, saved: HostArray | None) -> Timeline:
         if saved is not None and saved.dtype == np.int64 and saved.ndim == 2 and len(saved) == 2:
             positions, marks = saved.tolist()
             if positions == sorted(positions) and all(0 <= p < self._spec.n_positions for p in positions):
                 return Timeline.of(positions, marks)
         raise BadState("the saved state's positions are not valid")
+
+
+def _keeps_all(part: MemoryPart) -> bool:
+    return getattr(part, "keeps_all", False)

@@ -42,8 +42,10 @@ class Memory:
             raise InvalidArgument(f"the divisor must be at least 1, not {d}")
         self._ledger.move(self._ledger.seq(seq), *_range(p0, p1), lambda position: position // d)
 
-    def clear(self) -> None:
+    def clear(self, *, data: bool = False) -> None:
+        """Drop every sequence. With `data`, also overwrite the keys and states that they leave behind."""
         self._ledger.remove(self._all())
+        self._ledger.poison(always=data)
 
     def seq_pos_min(self, seq: int) -> int:
         """The lowest position from which nothing has been evicted, or -1 if the sequence is empty."""

@@ -58,6 +58,10 @@ class Draft(Protocol):
 
 
 class MemoryPart(Protocol):
+    """A part may also have `save_on_device`, a `save` that downloads nothing; and `keeps_all = True` if it can lose
+    any tail, so that a partial snapshot leaves it out.
+    """
+
     name: str
     """Unique in its memory. It prefixes the part's inputs and saved arrays."""
 

@@ -67,6 +67,9 @@ class RecurrentState:
     def save(self, seqs: Sequence[int]) -> Mapping[str, HostArray]:
         return self.cells.save(seqs, self.tensors())[1]
 
+    def save_on_device(self, seqs: Sequence[int]) -> Mapping[str, HostArray]:
+        return self.cells.save(seqs, self.tensors(), on_device=True)[1]
+
     def poison(self) -> None:
         self.cells.poison(self.tensors())
 
