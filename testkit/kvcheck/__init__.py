@@ -19,13 +19,17 @@ if TYPE_CHECKING:
     from kvcheck.cases.case import ServerOptions as ServerOptions
     from kvcheck.cases.decode import Decode as Decode
     from kvcheck.cases.decode import Feed as Feed
+    from kvcheck.cases.decode_variants import AbortedDecode as AbortedDecode
+    from kvcheck.cases.decode_variants import UnplacedDecode as UnplacedDecode
     from kvcheck.cases.files import format_case as format_case
     from kvcheck.cases.files import load_case as load_case
     from kvcheck.cases.files import parse_case as parse_case
     from kvcheck.cases.files import save_case as save_case
+    from kvcheck.cases.operation import Extra as Extra
     from kvcheck.cases.ops import Clear as Clear
     from kvcheck.cases.ops import Load as Load
     from kvcheck.cases.ops import Op as Op
+    from kvcheck.cases.ops import Relay as Relay
     from kvcheck.cases.ops import Save as Save
     from kvcheck.cases.ops import SeqAdd as SeqAdd
     from kvcheck.cases.ops import SeqCp as SeqCp
@@ -78,14 +82,17 @@ if TYPE_CHECKING:
     from kvcheck.targets.serving.client import Update as Update
     from kvcheck.targets.serving.protocol import Features as Features
     from kvcheck.targets.serving.protocol import ServingTarget as ServingTarget
+    from kvengine import Aborted as Aborted
     from kvengine import Refused as Refused
 
 _EXPORTS = {
     "kvcheck.api": "CheckFailed check find_faults load_target replay run_case",
     "kvcheck.cases.case": "Case ContextOptions ServerOptions",
     "kvcheck.cases.decode": "Decode Feed",
+    "kvcheck.cases.decode_variants": "AbortedDecode UnplacedDecode",
     "kvcheck.cases.files": "format_case load_case parse_case save_case",
-    "kvcheck.cases.ops": "Clear Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
+    "kvcheck.cases.operation": "Extra",
+    "kvcheck.cases.ops": "Clear Load Op Relay Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
     "kvcheck.cases.outcome": "Failure Kind Outcome Status Step",
     "kvcheck.cases.requests": "Abort EraseSlot Request Reset RestoreSlot SaveSlot Wait",
     "kvcheck.checking.checker": "Checker StepFailed",
@@ -105,7 +112,7 @@ _EXPORTS = {
     "kvcheck.targets.protocol": "CannotShift Capabilities Rule Session Target",
     "kvcheck.targets.serving.client": "Declined Died Query Server Stuck Token Update",
     "kvcheck.targets.serving.protocol": "Features ServingTarget",
-    "kvengine": "Refused",
+    "kvengine": "Aborted Refused",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

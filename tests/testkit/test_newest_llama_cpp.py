@@ -56,7 +56,7 @@ def checked(build, arch):
         ("dots3note", "kv_cache_dsa_iswa"),
         ("deepseek4", "kv_cache_dsv4"),
         ("minimax-m3", "kv_cache_msa"),
-        ("qwen4exp", "memory_recurrent"),
+        ("qwen4exp", "memory_hybrid_idx"),
     ],
 )
 def test_sparse_attention_selects_within_a_short_case_and_passes_it(apart, arch, memory_class):

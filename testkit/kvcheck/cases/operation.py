@@ -17,6 +17,19 @@ class Batching(enum.StrEnum):
     CONCURRENT = "concurrent"
 
 
+class Extra(enum.StrEnum):
+    """The calls that only some memories have."""
+
+    PARTIAL = "partial snapshots"
+    ON_DEVICE = "snapshots on the device"
+    FILE = "state files"
+    RELAY = "snapshots from other contexts"
+    CORRUPTION = "check of corrupt snapshots"
+    WIPE = "clear with data"
+    ABORT = "aborted decodes"
+    UNPLACED = "decodes without positions"
+
+
 KINDS: dict[str, type["Operation"]] = {}
 """Every subclass, by its name in a case file."""
 
@@ -49,6 +62,14 @@ class Operation:
     def label(self) -> str | None:
         """What a pattern calls it. None for one that every case has."""
         return self.name
+
+    def answers_to(self) -> set[str | None]:
+        """Its label, and any broader ones by which a pattern may also name it."""
+        return {self.label()}
+
+    def needs(self) -> set[Extra]:
+        """What a target must have declared, to be sent it."""
+        return set()
 
     def ids(self) -> list[int]:
         """The sequences that it names."""

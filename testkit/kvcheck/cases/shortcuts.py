@@ -7,7 +7,7 @@ from dataclasses import replace
 from kvcheck.cases.case import Case, renamed, spliced
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Load, RangeEdit, Save, SeqCp
+from kvcheck.cases.ops import Load, RangeEdit, Relay, Save, SeqCp
 
 
 def without_detours(case: Case) -> Iterator[Case]:
@@ -19,7 +19,8 @@ def without_detours(case: Case) -> Iterator[Case]:
             for j, save in enumerate(case.ops[:i]):
                 if isinstance(save, Save) and save.slot == op.slot and save.seq is not None:
                     yield renamed(spliced(spliced(case, i, i + 1), j, j + 1), {op.seq: save.seq}, i - 1)
-    yield replace(case, ops=tuple(replace(op, slot=0) if isinstance(op, Save | Load) else op for op in case.ops))
+    in_one_slot = (replace(op, slot=0) if isinstance(op, Save | Load | Relay) else op for op in case.ops)
+    yield replace(case, ops=tuple(in_one_slot))
 
 
 def fewer_tokens(case: Case) -> Iterator[Case]:

@@ -10,7 +10,7 @@ from typing import Any
 from kvcheck.cases.case import Case
 from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Load, SeqAdd, SeqRm, Shift
+from kvcheck.cases.ops import Relay, SeqAdd, SeqRm, Shift
 from kvcheck.cases.outcome import Cause, Kind, Outcome, Status, Step, Tally
 from kvcheck.checking.allowance import Allowance
 from kvcheck.checking.calibration import other_arithmetic
@@ -103,7 +103,7 @@ class MemoryCheck:
         self._oracle = oracle_for(self._case, self._replayer)
         with guarded():
             self.session = self._target.open(self.history.model, self._case.context)
-        self._driver = Driver(self.session, self.capabilities)
+        self._driver = Driver(self.session, self.capabilities, functools.partial(self._target.open, self.history.model))
         self._cleanup.callback(self._driver.close)
 
     def close(self) -> None:
@@ -155,7 +155,7 @@ class MemoryCheck:
 
     def _try(self, op: Operation) -> tuple[Status, str]:
         before = self.history
-        if isinstance(op, Load) and (lack := self._driver.cannot_load(op)):
+        if lack := self._driver.cannot_send(before, op):
             return Status.NOT_SENT, lack
         verdict = judge(before, op)
         if objection := self.capabilities.objection(before, op, verdict, strict=self._case.strict):
@@ -166,6 +166,10 @@ class MemoryCheck:
         try:
             with guarded(Refused):
                 result = self._driver.send(before, op)
+        except Unsupported as reason:
+            if not isinstance(op, Relay):
+                raise
+            return Status.NOT_SENT, str(reason)  # the other context cannot be made
         except Refused as refusal:
             self._check_refusal(op, verdict, refusal)
             self._check_bounds(self._bounds(), after_refusal=True)

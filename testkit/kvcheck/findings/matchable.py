@@ -5,7 +5,7 @@ import difflib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, get_args
 
 from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, ServerOptions
 from kvcheck.checking.states import State
@@ -18,7 +18,7 @@ from kvcheck.targets.choice import BUILT_IN, SERVERS
 from kvcheck.targets.protocol import Target
 from kvcheck.targets.setup import build_of
 from kvengine import EngineError
-from kvengine.ext import Source, architectures, unknown
+from kvengine.ext import MemoryKind, Source, architectures, unknown
 
 
 def require_matchable(
@@ -67,6 +67,10 @@ def _require_architecture(arch: str, target: Target | None) -> None:
 def _require_setting(name: str, value: Any, archs: Sequence[str]) -> None:
     """A long-tail model's settings are its config's keys, which cannot be known here."""
     exact = {each.name: each for each in architectures()}
+    if name == "memory":
+        if value not in get_args(MemoryKind):
+            raise UsageError(unknown("kind of memory", value, get_args(MemoryKind)))
+        return
     if name in OPTION_NAMES:
         makers: list[Callable[[], object]] = [lambda: ContextOptions(**{name: value})]
     elif archs and all("*" in arch or arch in exact for arch in archs) and name not in ("seed", "format"):

@@ -30,7 +30,7 @@ class Pattern:
     ops: tuple[str, ...] = ()
     """Labels that occur in this order, with anything between them. `|` separates alternatives."""
     when: Mapping[str, Any] = field(default_factory=dict)
-    """Options and hyperparameters, each with its value or a list of values."""
+    """Options, hyperparameters and the kind of `memory`, each with its value or a list of values."""
     batching: Batching | None = None
     message: str = ""
     """Text that the failure's message contains. `*` stands for anything."""
@@ -79,7 +79,9 @@ class Pattern:
         )
 
     def occurs_in(self, case: Case) -> bool:
-        settings = {**vars(getattr(case.build_model(), "hparams", case)), **case.model, **vars(case.context)}
+        model = case.build_model()
+        settings = {**vars(getattr(model, "hparams", case)), **case.model, **vars(case.context)}
+        settings["memory"] = model.memory_spec.kind
         for name, wanted in self.when.items():
             if lowered(settings.get(name)) not in lowered(wanted if isinstance(wanted, list) else [wanted]):
                 return False
@@ -98,7 +100,7 @@ class Pattern:
         """The steps that complete the pattern."""
         found, matched = [], 0
         for i, op in enumerate(case.ops if self.ops else ()):
-            if op.label() in self.ops[matched].split("|"):
+            if op.answers_to().intersection(self.ops[matched].split("|")):
                 if matched == len(self.ops) - 1:
                     found.append(i)
                 else:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, ContextOptions, split_settings
-from kvcheck.cases.ops import Load, Op
+from kvcheck.cases.ops import Load, Op, Relay
 from kvcheck.errors import UsageError
 from kvcheck.generate.choices import Choices
 from kvcheck.generate.recipe import Recipe
@@ -67,7 +67,7 @@ class MoveList:
         if choices.below(5) >= 2 and edits and self._history.live():
             move = pick if (pick := choices.pick(ALL_EDITS)) in edits else choices.pick(edits)
         for op in move(Workloads(self._history, choices)):
-            if isinstance(op, Load) and op.slot not in self._history.slots:
+            if isinstance(op, Load | Relay) and op.slot not in self._history.slots:
                 continue
             verdict = judge(self._history, op)
             overworn = any(sequence.n_shifts > MOST_SHIFTS for sequence in verdict.after.seqs)

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.ops import Clear, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqRm
+from kvcheck.generate.calls import Calls
 from kvcheck.generate.moves import Moves
 from kvcheck.oracle.contract import room
 
 
-class Workloads(Moves):
+class Workloads(Calls):
     def context_shift(self) -> list[Op]:
         p0 = self._choices.pick(self._positions[:4])
         n = 1 + self._choices.below(max((self._positions[-1] - p0) // 2, 1))
@@ -115,6 +116,13 @@ EDITS: tuple[tuple[Move, int], ...] = (
     (Workloads.fragment, 1),
     (Workloads.overrun, 4),
     (Workloads.brim, 2),
+    (Calls.checkpoint, 2),
+    (Calls.stash, 1),
+    (Calls.relay, 1),
+    (Calls.spoil, 1),
+    (Calls.abort, 2),
+    (Calls.unplaced, 1),
+    (Calls.wipe, 1),
 )
 """Every move but a plain decode, with its weight."""
 ALL_EDITS = tuple(move for move, weight in EDITS for _ in range(weight))

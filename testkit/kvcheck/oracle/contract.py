@@ -6,7 +6,7 @@ from typing import Literal
 
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Load, RangeEdit, SeqCp, SeqDiv, SeqRm, Shift
+from kvcheck.cases.ops import Load, RangeEdit, Relay, SeqCp, SeqDiv, SeqRm, Shift
 from kvcheck.oracle.history import History, Sequence
 
 
@@ -24,6 +24,7 @@ class Reason(enum.StrEnum):
     BAD_DIVISOR = "the divisor is below one"
     DAMAGED = "the snapshot is damaged"
     OTHER_SNAPSHOT = "a sequence's snapshot and a context's are not interchangeable"
+    OTHER_BEGINNING = "a partial snapshot is only for a sequence that begins with its tokens"
     BAD_TOKEN = "a token is outside the vocabulary"
     STRANGERS = "one token goes to sequences with different histories"
     BAD_START = "a decode must continue at the highest position + 1"
@@ -34,6 +35,8 @@ class Reason(enum.StrEnum):
     BACK_IN_VIEW = "a token that had left its window comes back into view"
     CROWDED = "tokens share positions, so a window can hold more of them than its size"
     SEPARATE = "the sequences were computed separately, so their histories may differ"
+    CORRUPT = "the snapshot has been changed, which only a checksum is sure to show"
+    OTHER_CONTEXT = "the snapshot comes from a context with another format or number of sequences"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Verdict:
 
 
 def judge(history: History, op: Operation) -> Verdict:
+    if isinstance(op, Relay):
+        there = judge(*history.detour(op)[:2])
+        return Verdict(there.duty, history if there.duty is Duty.MUST_REFUSE else history.after(op), there.reason)
     if reason := _invalid(history, op):
         return Verdict(Duty.MUST_REFUSE, history, reason)
     after = history.after(op)
@@ -75,22 +81,52 @@ def _invalid(history: History, op: Operation) -> Reason | None:
     if isinstance(op, SeqDiv) and op.d < 1:
         return Reason.BAD_DIVISOR
     if isinstance(op, Load):
-        if op.cut:
-            return Reason.DAMAGED
-        if isinstance(history.slots[op.slot], tuple) != (op.seq is None):
-            return Reason.OTHER_SNAPSHOT
+        return _invalid_load(history, op)
     if isinstance(op, Decode):
         for feed in op.feeds:
             sequences = [history.seqs[seq] for seq in feed.seqs]
             if not all(0 <= token < history.model.n_vocab for token in feed.tokens):
                 return Reason.BAD_TOKEN
-            if len(sequences) > 1 and len({tuple((r.token, pos) for r, pos in s.entries) for s in sequences}) > 1:
+            if len(sequences) > 1 and len({_text(sequence) for sequence in sequences}) > 1:
                 return Reason.STRANGERS
             if sequences[0].entries and feed.start not in (None, sequences[0].next_pos):
                 return Reason.BAD_START
             if len(op.feeds) > 1:
                 history = history.fed(feed)
     return None
+
+
+def _invalid_load(history: History, op: Load) -> Reason | None:
+    snapshot = history.slots[op.slot]
+    if op.cut:
+        return Reason.DAMAGED
+    if isinstance(snapshot, tuple) != (op.seq is None):
+        return Reason.OTHER_SNAPSHOT
+    if isinstance(snapshot, tuple):
+        return Reason.BAD_ID if any(sequence.entries for sequence in snapshot[len(history.seqs) :]) else None
+    return Reason.OTHER_BEGINNING if _text(_beginning(history, op, snapshot)) != _text(snapshot) else None
+
+
+def _beginning(history: History, op: Load, snapshot: Sequence) -> Sequence:
+    """What a load builds on: a partial snapshot on the start of its destination, and any other on itself."""
+    if op.seq is None or not history.origins[op.slot].save.partial:
+        return snapshot
+    return history.seqs[op.seq].where(lambda pos: pos < snapshot.next_pos)
+
+
+def _text(sequence: Sequence) -> tuple[tuple[int, int], ...]:
+    return tuple((record.token, pos) for record, pos in sequence.entries)
+
+
+def _doubt(history: History, op: Load) -> Reason | None:
+    snapshot, here, there = history.slots[op.slot], history.options, history.origins[op.slot].options
+    if op.damages:
+        return Reason.CORRUPT
+    if (here.cache_type, here.flash_attn) != (there.cache_type, there.flash_attn):
+        return Reason.OTHER_CONTEXT
+    if isinstance(snapshot, tuple):
+        return Reason.OTHER_CONTEXT if len(snapshot) != len(history.seqs) else None
+    return Reason.SEPARATE if _beginning(history, op, snapshot).entries != snapshot.entries else None
 
 
 def _invalid_result(after: History) -> Reason | None:
@@ -105,6 +141,8 @@ def _invalid_result(after: History) -> Reason | None:
 
 def _excuse(before: History, op: Operation, after: History) -> Reason | None:
     spec = before.model.memory_spec
+    if isinstance(op, Load) and (doubt := _doubt(before, op)):
+        return doubt
     for old, new in edited(before, op, after):
         if spec.states and new.entries and old.entries[-1].record.depth - new.entries[-1].record.depth > old.rewindable:
             return Reason.DEEP_REWIND

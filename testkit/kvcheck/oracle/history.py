@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvcheck.cases.case import ContextOptions
 from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Clear, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
+from kvcheck.cases.ops import Clear, Load, Relay, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.models.catalogue import AnyModel
 from kvengine.ext import HostArray, Window
 
@@ -72,6 +72,13 @@ def sees(window: Window, query: int, key: int) -> bool:
     return query // window.size == key // window.size if window.chunked else query - key < window.size
 
 
+class Origin(NamedTuple):
+    """How a snapshot was saved, and in what context."""
+
+    save: Save
+    options: ContextOptions
+
+
 @dataclass(frozen=True)
 class History:
     model: AnyModel
@@ -79,6 +86,8 @@ class History:
     seqs: tuple[Sequence, ...]
     slots: Mapping[int, Sequence | tuple[Sequence, ...]]
     """The snapshots: of one sequence, or of all."""
+    origins: Mapping[int, Origin] = field(default_factory=dict)
+    """By slot."""
 
     @classmethod
     def empty(cls, model: AnyModel, options: ContextOptions) -> "History":
@@ -109,15 +118,39 @@ class History:
                 seqs[seq] = seqs[seq].moved(p0, p1, lambda pos: pos // d)
             case Clear():
                 seqs = [Sequence()] * len(seqs)
-            case Save(seq, slot):
-                return replace(self, slots={**self.slots, slot: self.seqs if seq is None else self.seqs[seq]})
+            case Save():
+                return self._saved(op)
             case Load(seq, slot):
                 snapshot = self.slots[slot]
+                if op.flip is not None:  # there is no telling what it holds, so the destination is emptied again
+                    return self.after(SeqRm(seq))
                 if isinstance(snapshot, tuple):
-                    seqs = list(snapshot)
+                    seqs = [*snapshot, *[Sequence()] * len(seqs)][: len(seqs)]
+                elif seq is not None and self.origins[slot].save.partial:  # it keeps most of its own keys
+                    seqs[seq] = replace(snapshot, n_shifts=max(snapshot.n_shifts, seqs[seq].n_shifts))
                 elif seq is not None:
                     seqs[seq] = snapshot
+                depth = self.options.n_rollback
+                seqs = [replace(each, rewindable=depth) if each.rewindable > depth else each for each in seqs]
+            case Relay():
+                other, load, save = self.detour(op)
+                other = other.after(load).after(save)
+                return replace(self, slots=other.slots, origins=other.origins)
         return replace(self, seqs=tuple(seqs))
+
+    def detour(self, op: Relay) -> tuple["History", Load, Save]:
+        """The other context, and the two operations that a relay makes there."""
+        options, save = replace(self.options, **op.context), self.origins[op.slot].save
+        seq = None if save.seq is None else options.n_seq_max - 1
+        other = replace(self, options=options, seqs=(Sequence(),) * options.n_seq_max)
+        return other, Load(seq, op.slot), replace(save, seq=seq)
+
+    def _saved(self, op: Save) -> "History":
+        saves = {slot: origin.save for slot, origin in self.origins.items()}
+        lost = [slot for slot, save in saves.items() if op.device and save.device and save.seq == op.seq]
+        slots = {slot: snapshot for slot, snapshot in self.slots.items() if slot not in lost}
+        slots[op.slot] = self.seqs if op.seq is None else self.seqs[op.seq]
+        return replace(self, slots=slots, origins={**self.origins, op.slot: Origin(op, self.options)})
 
     def fed(self, feed: Feed) -> "History":
         """With a new record for each token. Sequences that were the same get the same records."""

@@ -24,6 +24,7 @@ from kvcheck.oracle.history import Entry, History, Record
 from kvengine.ext import MemorySpec
 
 _CELLS = 256
+MOST_FILLERS = 256
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Planner:
 
     def _recomputed(self, past: Sequence[Entry], new: Sequence[Entry]) -> Iterator[tuple[Script, Sequence[Operation]]]:
         """The keys of a first layer depend on nothing but their own tokens."""
-        if len({entry.pos for entry in past}) == len(past) and past[-1].pos < len(past) + _CELLS:
+        if len({entry.pos for entry in past}) == len(past) and past[-1].pos < len(past) + MOST_FILLERS:
             filled = Script(run=_with_fillers(past))
             edits = _net_edits(filled.run, past)
             if self.allows((), filled.ops) and self.allows(filled.run, edits):

@@ -2,14 +2,17 @@
 
 import dataclasses
 import importlib.metadata
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from kvcheck.cases.case import ContextOptions
+from kvcheck.cases.operation import Extra
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.targets.protocol import Capabilities
-from kvengine import BackendError, Context, MemoryOptions, Model
-from kvengine.ext import get_backend
+from kvengine import BackendError, Batch, Context, DeviceState, MemoryOptions, Model
+from kvengine.ext import HostArray, get_backend
 
 
 class EngineTarget:
@@ -40,7 +43,7 @@ class EngineTarget:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
-        return Capabilities(options=menu, shares_arithmetic=True)
+        return Capabilities(extras=tuple(Extra), options=menu, shares_arithmetic=True)
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         if not isinstance(model, Model):
@@ -59,12 +62,25 @@ class EngineSession:
     def __init__(self, context: Context) -> None:
         self._context = context
         memory = context.memory
-        self.decode, self.save, self.clear = context.decode, context.save_state, memory.clear
+        self.clear = memory.clear
         self.seq_rm, self.seq_cp, self.seq_keep = memory.seq_rm, memory.seq_cp, memory.seq_keep
         self.seq_add, self.seq_div = memory.seq_add, memory.seq_div
 
-    def load(self, seq: int | None, snapshot: bytes) -> None:
+    def decode(self, batch: Batch, *, abort: Callable[[], bool] | None = None, placed: bool = True) -> HostArray:
+        return self._context.decode(batch if placed else dataclasses.replace(batch, positions=None), abort=abort)
+
+    def save(self, seq: int | None, *, partial: bool = False, on_device: bool = False) -> bytes | DeviceState:
+        return (self._context.save_state_on_device if on_device else self._context.save_state)(seq, partial=partial)
+
+    def load(self, seq: int | None, snapshot: bytes | DeviceState, **form: bool) -> None:
+        """A snapshot tells its own form."""
         self._context.load_state(snapshot, seq)
+
+    def save_file(self, seq: int | None, path: Path) -> None:
+        self._context.save_state_file(path, seq)
+
+    def load_file(self, seq: int | None, path: Path) -> None:
+        self._context.load_state_file(path, seq)
 
     def bounds(self, seq: int) -> tuple[int, int]:
         return self._context.memory.seq_pos_min(seq), self._context.memory.seq_pos_max(seq)

@@ -8,12 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 from numpy.typing import ArrayLike
 
 from kvcheck.cases.case import Case, ContextOptions
-from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import OPS
+from kvcheck.cases.operation import Extra, Operation
+from kvcheck.cases.ops import OPS, Load, Relay
 from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import AnyModel
-from kvcheck.oracle.contract import Verdict
+from kvcheck.oracle.contract import Duty, Verdict
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import Arithmetic
 from kvengine import Batch, Refused
@@ -31,10 +31,28 @@ class Rule:
     """Given the history before an operation, the operation, and the contract's verdict on it."""
 
 
+def _needs_the_bytes(history: History, op: Operation, verdict: Verdict) -> bool:
+    if not isinstance(op, Load | Relay):
+        return False
+    return history.origins[op.slot].save.device and (isinstance(op, Relay) or op.damages)
+
+
+def _may_not_resume(history: History, op: Operation, verdict: Verdict) -> bool:
+    return Extra.ABORT in op.needs() and verdict.duty is not Duty.MUST_ACCEPT
+
+
+_ALWAYS = (
+    Rule("a snapshot on the device has no bytes to damage or to pass on", _needs_the_bytes),
+    Rule("a decode is aborted only if it must be accepted, as the rest of it has to follow", _may_not_resume),
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
     ops: Collection[str] = OPS
     """The operations that the session has, by their names in a case file."""
+    extras: Collection[Extra] = ()
+    """The further calls that it has. `Session` says what each needs."""
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The values to draw for each context option. Repeat a value to make it likelier. Others keep their defaults."""
     hparams: Mapping[str, Any] = field(default_factory=dict)
@@ -56,6 +74,8 @@ class Capabilities:
     def __post_init__(self) -> None:
         if stray := [name for name in self.ops if name not in (*OPS, "bounds", "forward", "close")]:
             raise UsageError(f"in the adapter's Capabilities(ops=...): {unknown('operation', stray[0], OPS)}")
+        if stray := [name for name in self.extras if name not in tuple(Extra)]:
+            raise UsageError(f"in the adapter's Capabilities(extras=...): {unknown('extra', stray[0], Extra)}")
         if empty := [
             name
             for name, values in self.options.items()
@@ -65,14 +85,29 @@ class Capabilities:
 
     def objection(self, history: History, op: Operation, verdict: Verdict, *, strict: bool = False) -> str | None:
         """Why this operation must not be sent, if it must not."""
-        if op.name not in self.ops:
+        extras = op.needs()
+        if op.name not in self.ops and (op.name in OPS or not extras):
             return f"the target has no {op.name}"
-        rules = self.preconditions if strict else (*self.preconditions, *self.quirks)
+        if lacking := extras.difference(self.extras):
+            return f"the target has no {min(lacking)}"
+        rules = (*_ALWAYS, *self.preconditions, *(() if strict else self.quirks))
         return next((rule.text for rule in rules if rule.applies(history, op, verdict)), None)
 
 
 class Session(Protocol):
-    """One context. To refuse an operation, raise `kvcheck.Refused`. Only the declared operations are needed."""
+    """One context. To refuse an operation, raise `kvcheck.Refused`. Only the declared operations are needed.
+
+    Each of `Capabilities.extras` adds a way to be called:
+
+    PARTIAL, ON_DEVICE   `save` and `load` get `partial=True`, `on_device=True` or both.
+    FILE                 `save_file(seq, path)` and `load_file(seq, path)`.
+    RELAY                `load` gets snapshots of other sessions, which have other options.
+    CORRUPTION           `load` gets bytes with a bit flipped, or with more at the end.
+    WIPE                 `clear(data=True)`.
+    ABORT                `decode(batch, abort=f)` calls `f()` now and then. Once that is true it raises
+                         `kvcheck.Aborted`, and `bounds` must tell which tokens were kept.
+    UNPLACED             `decode(batch, placed=False)` leaves the batch's positions to the engine.
+    """
 
     def decode(self, batch: Batch) -> ArrayLike:
         """The batch has all its columns, and a tuple of sequences for each token. Return the rows that it asks for."""

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 import kvcheck
-from kvcheck import Case, ContextOptions, Decode, Feed, Kind, Load, Save, SeqAdd, SeqCp, SeqKeep, SeqRm
+from kvcheck import Case, ContextOptions, Kind, SeqCp, SeqRm
 from kvcheck.findings.known import load_known
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.workers.pool import Pool
+from tests.every_call import EVERY_CALL, decode
 
 pytestmark = pytest.mark.needs("llama.cpp")
 
@@ -55,7 +56,7 @@ def test_a_finding_still_fails_and_its_program_shows_it(pinned, tmp_path, path):
         assert result.returncode == 1
         shown_by = {Kind.WRONG_LOGITS: "distance(", Kind.WRONG_BOUNDS: "seq_pos_", Kind.WRONG_REFUSAL: "0"}
         assert shown_by[outcome.failure.kind] in result.stdout.partition("FAULT")[2]
-    assert path.name in (ROOT / "docs" / "findings-llama-cpp.md").read_text()
+    assert path.name in KNOWN.read_text() + (ROOT / "docs" / "findings-llama-cpp.md").read_text()
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("older/*.json")), ids=lambda path: path.stem)
@@ -63,28 +64,6 @@ def test_a_finding_in_an_older_build_is_fixed(pinned, path):
     outcome = pinned.run(kvcheck.load_case(path))
     assert outcome.failure is None
     assert outcome.tally.n_decodes
-
-
-def decode(*tokens, seqs=(0,), **options):
-    return Decode((Feed(seqs, tokens),), **options)
-
-
-EVERY_CALL = (
-    Decode((Feed((0,), (3, 4, 5), 2), Feed((1,), (6, 7))), "last", interleave=True),
-    decode(8, 9, 10, logits="none"),
-    decode(-1),
-    SeqRm(0, 3, 5),
-    SeqAdd(0, -2, 5),
-    decode(11),
-    Save(0, 1),
-    Save(None),
-    SeqKeep(1),
-    Load(None),
-    kvcheck.Clear(),
-    Load(2, 1),
-    SeqCp(2, 3),
-    decode(12, seqs=(2, 3)),
-)
 
 
 @pytest.mark.needs("cc")

@@ -80,10 +80,13 @@ class Fitter:
             raise ModelError("it has no cache")
         if not context or lib.llama_decode(context, lib.llama_batch_get_one(tokens, len(tokens))):
             raise ModelError(lib.first_error or "a decode fails")
+        classes = self._logged(r"^llama_((?:kv_cache|memory)\w*)[:,] (?:creating|layer)")
+        if "memory_recurrent" in classes and self._logged("creating indexer KV cache"):  # it logs from a lambda
+            classes.append("memory_hybrid_idx")
         return Observed(
             window=lib.llama_model_n_swa(model),
             ops=sorted(ops),
-            classes=self._logged(r"^llama_((?:kv_cache|memory)\w*)[:,] (?:creating|layer)"),
+            classes=classes,
             attention=sorted({int(n) for n in self._logged(r"^llama_kv_cache\w*:[ -]+layer +(\d+): (?:dev|reuse)")}),
             states=sorted({int(n) for n in self._logged(r"^llama_\w+(?:recurrent|state)[:,] layer +(\d+): dev")}),
         )

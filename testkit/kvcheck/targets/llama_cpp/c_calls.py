@@ -1,60 +1,29 @@
-"""Operations as C statements, making the same calls as the session, and the C functions that those use."""
+"""Operations as C statements, making the same calls as the driver and the session."""
 
 import itertools
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from kvcheck.cases.case import ContextOptions
 from kvcheck.cases.decode import Decode
+from kvcheck.cases.decode_variants import AbortedDecode, UnplacedDecode
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Clear, Load, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
+from kvcheck.cases.ops import Clear, Load, Relay, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.oracle.history import History
-from kvcheck.targets.driver import batch_of
-from kvcheck.targets.llama_cpp.session import c_range
+from kvcheck.targets.driver import batch_of, follow_up
+from kvcheck.targets.llama_cpp.interface import GGML_TYPES, Interface
+from kvcheck.targets.llama_cpp.session import PROMPT, c_range, state_call
 
-DEFINITIONS = {
-    "CHECK": """
-#define CHECK(x) do { if (!(x)) { printf("FAULT: line %d: expected %s\\n", __LINE__, #x); return 1; } } while (0)
-""",
-    "ADD": """
-static struct llama_batch batch;
-
-// Append tokens to the batch, at consecutive positions, for one sequence or several.
-#define LIST(...) (int32_t[]){__VA_ARGS__}, sizeof((int32_t[]){__VA_ARGS__}) / sizeof(int32_t)
-#define ADD(seqs, pos, tokens) add(LIST seqs, pos, LIST tokens)
-static void add(const int32_t * seqs, int n_seqs, llama_pos pos, const int32_t * tokens, int n_tokens) {
-    for (int j = 0; j < n_tokens; j++) {
-        const int i = batch.n_tokens++;
-        batch.token[i] = tokens[j];
-        batch.pos[i] = pos + j;
-        batch.logits[i] = true;
-        batch.n_seq_id[i] = n_seqs;
-        for (int s = 0; s < n_seqs; s++) batch.seq_id[i][s] = seqs[s];
-    }
+_SPELLINGS: Mapping[str, Mapping[int, str]] = {
+    **{name: {n: f"GGML_TYPE_{kind.upper()}" for kind, n in GGML_TYPES.items()} for name in ("type_k", "type_v")},
+    **{name: {0: "false", 1: "true"} for name in ("kv_unified", "swa_full", "flash_attn")},
+    "flash_attn_type": {0: "LLAMA_FLASH_ATTN_TYPE_DISABLED", 1: "LLAMA_FLASH_ATTN_TYPE_ENABLED"},
 }
 
-static int decode(struct llama_context * ctx) {
-    const int status = llama_decode(ctx, batch);
-    batch.n_tokens = 0;
-    return status;
-}
-""",
-    "distance": """
-// Relative L2 distance.
-static double distance(const char * what, const float * got, const float * wanted, int n) {
-    double error = 0, norm = 0;
-    for (int i = 0; i < n; i++) {
-        error += pow(got[i] - wanted[i], 2);
-        norm += pow(wanted[i], 2);
-    }
-    printf("distance from %s: %.2g\\n", what, sqrt(error / norm));
-    return sqrt(error / norm);
-}
-""",
-}
-"""Each goes into a program only if its name is called there."""
 
-
-def statements(history: History, op: Operation, accepted: bool, context: str = "ctx") -> Iterator[str]:
+def statements(
+    interface: Interface, history: History, op: Operation, accepted: bool, context: str = "ctx"
+) -> Iterator[str]:
     """Where a call can refuse, the program checks that it does so exactly if `accepted` is false."""
     memory = "mem" if context == "ctx" else f"llama_get_memory({context})"
 
@@ -64,7 +33,7 @@ def statements(history: History, op: Operation, accepted: bool, context: str = "
     match op:
         case Decode():
             yield from _batch(history, op)
-            yield f"CHECK(decode({context}) {'==' if accepted else '!='} 0);"
+            yield f"CHECK({send(interface, context, op)} {'==' if accepted else '!='} 0);"
         case SeqRm(seq, p0, p1):
             yield f"CHECK({'' if accepted else '!'}{call('seq_rm', seq, p0, p1)});"
         case SeqCp(src, dst, p0, p1):
@@ -77,19 +46,80 @@ def statements(history: History, op: Operation, accepted: bool, context: str = "
             yield f"CHECK({'' if accepted else '!'}llama_memory_can_shift({memory}));"
             if accepted:
                 yield f"{call(op.name, seq, p0, p1, amount)};"
-        case Clear():
-            yield f"llama_memory_clear({memory}, false);"
-        case Save(seq, slot):
-            state, which = ("llama_state", "") if seq is None else ("llama_state_seq", f", {seq}")
-            name = f"saved{slot}"
-            yield f"{name}_size = {state}_get_size({context}{which});"
-            yield f"{name} = realloc({name}, {name}_size);"
-            yield f"{name}_size = {state}_get_data({context}, {name}, {name}_size{which});"
-            yield f"CHECK({name}_size {'>' if accepted else '=='} 0);"
-        case Load(seq, slot, cut):
-            state, which = ("llama_state", "") if seq is None else ("llama_state_seq", f", {seq}")
-            size = f"saved{slot}_size" + (f" > {cut} ? saved{slot}_size - {cut} : 0" if cut else "")
-            yield f"CHECK({state}_set_data({context}, saved{slot}, {size}{which}) {'>' if accepted else '=='} 0);"
+        case Clear(data):
+            yield f"llama_memory_clear({memory}, {str(data).lower()});"
+        case Save():
+            yield from _save(op, accepted, context)
+        case Load():
+            yield from _load(op, history.origins[op.slot].save, accepted, context)
+            if accepted and (edit := follow_up(history, op)):
+                yield from statements(interface, history, edit, True, context)
+        case Relay():
+            there, load, save = history.detour(op)
+            lines = ["struct llama_context_params others = params;"]
+            lines += assignments(interface, there.options, history.options, "others")
+            lines += ["struct llama_context * other = llama_init_from_model(model, others);"]
+            lines += statements(interface, there, load, accepted, "other")
+            lines += statements(interface, there, save, True, "other") if accepted else ()
+            yield from ("{", *(f"    {line}" for line in (*lines, "llama_free(other);")), "}")
+
+
+def send(interface: Interface, context: str = "ctx", op: Decode | None = None) -> str:
+    """The call that decodes the batch."""
+    if isinstance(op, AbortedDecode):
+        return f"abort_and_resume({context}, {op.after})"
+    if isinstance(op, UnplacedDecode):
+        return f"decode({context}, NULL)"
+    return f"process({context})" if interface.has_process else f"decode({context}, pos)"
+
+
+def assignments(
+    interface: Interface, options: ContextOptions, old: ContextOptions | None = None, params: str = "params"
+) -> Iterator[str]:
+    """Of the fields that differ from those for the `old` options."""
+    before = interface.context_fields(old) if old else {}
+    for name, value in interface.context_fields(options).items():
+        if value != before.get(name):
+            yield f"{params}.{name} = {_SPELLINGS.get(name, {}).get(value, value)};"
+
+
+def _save(op: Save, accepted: bool, context: str) -> Iterator[str]:
+    saved, outcome = f"saved{op.slot}", "> 0" if accepted else "== 0"
+    if op.file:
+        yield f"CHECK({_file_call('save_file', context, op.seq, f'prompt, {len(PROMPT)}')} {outcome});"
+        yield f'{saved} = read_file("state.bin");'
+    else:
+        yield f"{saved} = allocate({_state_call('get_size', context, op.seq, op)});"
+        yield f"{saved}.size = {_state_call('get_data', context, op.seq, op, f'{saved}.data', f'{saved}.size')};"
+        yield f"CHECK({saved}.size {outcome});"
+
+
+def _load(op: Load, save: Save, accepted: bool, context: str) -> Iterator[str]:
+    saved = "damaged" if op.damages else f"saved{op.slot}"
+    if op.damages:
+        yield f"damaged = damage(saved{op.slot}, {op.pad - op.cut});"
+    if op.flip is not None:
+        size = f"(damaged.size - {op.pad})" if op.pad else "damaged.size"
+        index = f"{op.flip} % {size}" if op.flip >= 0 else f"{size} - 1 - {-1 - op.flip} % {size}"
+        yield f"if ({size}) damaged.data[{index}] ^= 1;"
+    if save.file:
+        yield f'write_file("state.bin", {saved});'
+        call = _file_call("load_file", context, op.seq, f"prompt, {len(PROMPT)}, &n_prompt")
+    else:
+        call = _state_call("set_data", context, op.seq, save, f"{saved}.data", f"{saved}.size")
+    yield f"CHECK({call} {'>' if accepted else '=='} 0);"
+
+
+def _state_call(verb: str, context: str, seq: int | None, save: Save, *arguments: str) -> str:
+    flags = {"LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY": save.partial, "LLAMA_STATE_SEQ_FLAGS_ON_DEVICE": save.device}
+    name, which = state_call(verb, seq, " | ".join(flag for flag, is_set in flags.items() if is_set))
+    return f"{name}({_listed([context, *arguments, *which])})"
+
+
+def _file_call(verb: str, context: str, seq: int | None, tokens: str) -> str:
+    name, which = state_call(verb, seq)
+    arguments = [context, '"state.bin"', *which, tokens]
+    return f"{name}({_listed(arguments)})"
 
 
 def _batch(history: History, op: Decode) -> Iterator[str]:
@@ -102,10 +132,10 @@ def _batch(history: History, op: Decode) -> Iterator[str]:
         members = _listed([seqs] if isinstance(seqs, int) else seqs)
         line = f"ADD(/*seq*/({members}), /*pos*/{run[0][1]}, /*tokens*/({_listed([row[2] for row in run])}));"
         yield from textwrap.wrap(line, 112, subsequent_indent="    ")
-    if op.logits != "all":
+    if not all(batch.logits or ()):
         wanted = " || ".join(f"i == {i}" for i, want in enumerate(batch.logits or ()) if want) or "false"
-        yield f"for (int i = 0; i < batch.n_tokens; i++) batch.logits[i] = {wanted};"
+        yield f"for (int i = 0; i < n_rows; i++) wanted[i] = {wanted};"
 
 
-def _listed(numbers: Sequence[int]) -> str:
-    return ", ".join(map(str, numbers))
+def _listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items))

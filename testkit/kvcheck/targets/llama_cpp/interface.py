@@ -6,28 +6,38 @@ from pathlib import Path
 from typing import Any
 
 from kvcheck.cases.case import ContextOptions
+from kvcheck.cases.operation import Extra
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.native.binding import header_code
 
 GGML_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
 
-_CALLS = {
-    "decode": ("llama_decode",),
+_FLAGGED = ("llama_state_seq_get_size_ext", "llama_state_seq_get_data_ext", "llama_state_seq_set_data_ext")
+_CALLS: dict[str, tuple[str, ...]] = {
+    "decode": ("llama_memory_seq_pos_min", "llama_memory_seq_pos_max", "llama_get_memory"),
     "seq_rm": ("llama_memory_seq_rm",),
     "seq_cp": ("llama_memory_seq_cp", "llama_memory_seq_rm"),
     "seq_keep": ("llama_memory_seq_keep",),
     "seq_add": ("llama_memory_seq_add", "llama_memory_can_shift"),
     "seq_div": ("llama_memory_seq_div", "llama_memory_can_shift"),
     "clear": ("llama_memory_clear",),
-    "save": ("llama_state_get_data", "llama_state_seq_get_data"),
+    "save": ("llama_state_get_size", "llama_state_get_data", "llama_state_seq_get_size", "llama_state_seq_get_data"),
     "load": ("llama_state_set_data", "llama_state_seq_set_data"),
+    Extra.PARTIAL: (*_FLAGGED, "LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY"),
+    Extra.ON_DEVICE: (*_FLAGGED, "LLAMA_STATE_SEQ_FLAGS_ON_DEVICE"),
+    Extra.FILE: tuple(f"llama_state{seq}_{verb}_file" for seq in ("", "_seq") for verb in ("save", "load")),
+    Extra.RELAY: (),
+    Extra.CORRUPTION: (),
+    Extra.WIPE: (),
+    Extra.ABORT: ("llama_set_abort_callback",),
+    Extra.UNPLACED: ("llama_decode",),
 }
-_OTHER_CALLS = (
-    "llama_memory_seq_pos_min",
-    "llama_memory_seq_pos_max",
-    "llama_state_get_size",
-    "llama_state_seq_get_size",
-)
+"""What the header must have, for each operation and each extra."""
+_EXCUSED = {
+    r"llama_(get_state_size|(copy|set)_state_data|(load|save)_session_file)": "an old name of a llama_state call",
+    r"llama_memory_breakdown_print": "it only logs",
+    r"llama_batch_ext_set_embd_state\w*": "a hidden state for a draft model, which is an input and no memory",
+}
 _RECENT_FIELDS = {"kv_unified": "kv_unified", "swa_full": "swa_full", "n_rollback": "n_rs_seq"}
 """By the option that sets each."""
 
@@ -35,20 +45,35 @@ _RECENT_FIELDS = {"kv_unified": "kv_unified", "swa_full": "swa_full", "n_rollbac
 @dataclass(frozen=True)
 class Interface:
     ops: tuple[str, ...]
+    extras: tuple[Extra, ...]
     fields: frozenset[str]
     """Of `llama_context_params`."""
-    unused: tuple[str, ...] = ()
-    """The memory and state functions that no operation calls."""
+    has_process: bool
+    """Whether it has `llama_process`, which replaces `llama_decode`."""
+    memory_calls: frozenset[str]
+    """Its functions for memory and state, but those that are excused."""
 
     @classmethod
     def of(cls, header: Path, ffi: Any) -> "Interface":
-        calls = set(re.findall(r"\b(llama_\w+)\s*\(", header_code(header)))
+        code = header_code(header)
+        calls = set(re.findall(r"\b(llama_\w+)\s*\(", code))
         if "llama_get_memory" not in calls:
             raise UsageError(f"{header} is older than the llama_memory interface, which kvcheck drives")
-        ops = tuple(op for op, needed in _CALLS.items() if calls.issuperset(needed))
-        used = {*_OTHER_CALLS, *(name for needed in _CALLS.values() for name in needed)}
-        unused = sorted(name for name in calls - used if name.startswith(("llama_memory_", "llama_state_")))
-        return cls(ops, frozenset(name for name, _ in ffi.typeof("struct llama_context_params").fields), tuple(unused))
+        names = calls.union(re.findall(r"#define\s+(\w+)", code))
+        usable = [name for name, needed in _CALLS.items() if names.issuperset(needed)]
+        memory_calls = {name for name in calls if re.search("_(memory|state|session)(_|$)|llama_kv_", name)}
+        return cls(
+            ops=tuple(name for name in usable if not isinstance(name, Extra)),
+            extras=tuple(name for name in usable if isinstance(name, Extra)),
+            fields=frozenset(name for name, _ in ffi.typeof("struct llama_context_params").fields),
+            has_process="llama_process" in calls,
+            memory_calls=frozenset(name for name in memory_calls if not re.fullmatch("|".join(_EXCUSED), name)),
+        )
+
+    @property
+    def unused(self) -> list[str]:
+        """The memory calls that no operation makes."""
+        return sorted(self.memory_calls.difference(*(_CALLS[name] for name in (*self.ops, *self.extras))))
 
     def has_option(self, name: str) -> bool:
         return name not in _RECENT_FIELDS or _RECENT_FIELDS[name] in self.fields

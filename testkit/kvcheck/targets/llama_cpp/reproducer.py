@@ -10,32 +10,28 @@ from pathlib import Path
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Save
 from kvcheck.cases.outcome import Kind, Outcome, Status
 from kvcheck.native.build import Build
 from kvcheck.oracle.choice import exact_model
 from kvcheck.oracle.contract import Duty, judge, pos_min_range
 from kvcheck.oracle.history import Entry, History, Record, distinct_additions
 from kvcheck.oracle.reference import reference_logits
-from kvcheck.oracle.replay_plan import Planner, plain_options
+from kvcheck.oracle.replay_plan import MOST_FILLERS, Planner, plain_options
 from kvcheck.oracle.tolerance import tolerance
 from kvcheck.targets.driver import batch_of
-from kvcheck.targets.llama_cpp.c_calls import DEFINITIONS, statements
-from kvcheck.targets.llama_cpp.interface import GGML_TYPES, Interface
+from kvcheck.targets.llama_cpp.c_calls import assignments, send, statements
+from kvcheck.targets.llama_cpp.c_definitions import definitions
+from kvcheck.targets.llama_cpp.interface import Interface
 from kvcheck.targets.protocol import Capabilities
 from kvengine.ext import HostArray
 
 _N_EXPECTED = 16
-_SPELLINGS: Mapping[str, Mapping[int, str]] = {
-    **{name: {n: f"GGML_TYPE_{kind.upper()}" for kind, n in GGML_TYPES.items()} for name in ("type_k", "type_v")},
-    **{name: {0: "false", 1: "true"} for name in ("kv_unified", "swa_full", "flash_attn")},
-    "flash_attn_type": {0: "LLAMA_FLASH_ATTN_TYPE_DISABLED", 1: "LLAMA_FLASH_ATTN_TYPE_ENABLED"},
-}
 _MAIN = """
 // Exits with 0 if llama.cpp behaves. Otherwise it prints FAULT and exits with 1, or crashes.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "llama.h"
 {definitions}
@@ -84,9 +80,12 @@ class Program:
         body = textwrap.indent("\n".join(self._body()), "    ")
         failure = self.outcome.failure
         title = f"llama.cpp {self.version}, {self.case.arch}: {failure.message if failure else 'no fault'}"
-        on_cpu = "model_params.devices = (ggml_backend_dev_t[]){NULL}; // the CPU alone"
+        on_cpu = "ggml_backend_dev_t cpu_alone[] = {NULL};\n    model_params.devices = cpu_alone;"
+        feeds = [feed for op in self._sent() if isinstance(op, Decode) for feed in op.feeds]
+        most_rows = sum(len(feed.tokens) for feed in feeds) + MOST_FILLERS
+        most_seqs = max((len(feed.seqs) for feed in feeds), default=1)
         return "\n".join(_comment(title)) + _MAIN.format(
-            definitions="".join(text for name, text in DEFINITIONS.items() if f"{name}(" in body),
+            definitions=definitions(body, most_rows=most_rows, most_seqs=most_seqs, send=send(self.interface)),
             placement=f"model_params.n_gpu_layers = {self.n_gpu_layers};" if self.n_gpu_layers else on_cpu,
             body=body,
         )
@@ -94,18 +93,13 @@ class Program:
     def _body(self) -> Iterator[str]:
         calls = list(self._calls())
         yield "struct llama_context_params params = llama_context_default_params();"
-        yield from _assignments(self.interface.context_fields(self.case.context))
+        yield from assignments(self.interface, self.case.context)
         yield "struct llama_context * ctx = llama_init_from_model(model, params);"
         yield "CHECK(ctx);"
         if any("(mem" in line for line in calls):
             yield "llama_memory_t mem = llama_get_memory(ctx);"
-        if decodes := [step.op for step in self.outcome.steps if isinstance(step.op, Decode)]:
-            feeds = [feed for op in decodes for feed in op.feeds]
-            n_tokens, n_seqs = sum(len(feed.tokens) for feed in feeds), max(len(feed.seqs) for feed in feeds)
-            yield f"batch = llama_batch_init({n_tokens}, 0, {n_seqs});"
-        for slot in sorted({op.slot for op in self._sent() if isinstance(op, Save)}):
-            yield f"uint8_t * saved{slot} = NULL;"
-            yield f"size_t saved{slot}_size;"
+        if snapshots := dict.fromkeys(re.findall(r"^(saved\d+|damaged) =", "\n".join(calls), re.MULTILINE)):
+            yield f"static struct bytes {', '.join(snapshots)};"
         yield ""
         yield from calls
 
@@ -122,7 +116,7 @@ class Program:
             before, verdict = after, judge(after, step.op)
             accepted = step.status is Status.ACCEPTED or (step.status is Status.FAILED and not refused)
             accepted &= verdict.duty is not Duty.MUST_REFUSE
-            yield from statements(before, step.op, accepted)
+            yield from statements(self.interface, before, step.op, accepted)
             after, last = verdict.after if accepted else before, step.op if accepted else None
             for past, new in distinct_additions(before, last, after) if isinstance(last, Decode) else ():
                 planner.plan(past, new)
@@ -156,11 +150,10 @@ class Program:
         if not repeats or not exact:
             how = "decodes, removals and shifts" if route.earlier else "one batch"
             yield f"\n// The same history by a simpler route: {how} of one sequence, in a fresh context."
-            fields, simpler = (self.interface.context_fields(options) for options in (self.case.context, plain))
-            yield from _assignments({name: value for name, value in simpler.items() if value != fields[name]})
+            yield from assignments(self.interface, plain, self.case.context)
             yield "struct llama_context * fresh = llama_init_from_model(model, params);"
             for each in route.ops:
-                yield from statements(History.empty(before.model, plain), each, True, "fresh")
+                yield from statements(self.interface, History.empty(before.model, plain), each, True, "fresh")
             wanted = f"llama_get_logits_ith(fresh, -1), {before.model.n_vocab}"
             yield f'CHECK(distance("the fresh context", logits, {wanted}) <= {allowed});'
         if exact and (repeats or route.earlier):  # a route that has edits could share the fault
@@ -195,10 +188,6 @@ def _repeats(sent: list[Operation], route: tuple[Operation, ...]) -> bool:
     """Whether the route is, call for call, of the kinds that the case made on one sequence."""
     alone = len({seq for op in sent for seq in op.ids()}) == 1
     return alone and [op.name for op in sent] == [op.name for op in route]
-
-
-def _assignments(fields: Mapping[str, int]) -> Iterator[str]:
-    return (f"params.{name} = {_SPELLINGS.get(name, {}).get(value, value)};" for name, value in fields.items())
 
 
 def _comment(text: str) -> list[str]:

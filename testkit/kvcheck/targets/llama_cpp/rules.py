@@ -2,8 +2,8 @@
 
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Load, SeqCp, SeqRm, Shift
-from kvcheck.oracle.contract import Duty, Verdict, room
+from kvcheck.cases.ops import Load, Relay, SeqCp, SeqRm, Shift
+from kvcheck.oracle.contract import Duty, Reason, Verdict, room
 from kvcheck.oracle.history import History, within
 from kvcheck.targets.driver import batch_of
 from kvcheck.targets.protocol import Rule
@@ -24,7 +24,8 @@ def _unknown_seq(history: History, op: Operation) -> bool:
 
 def _invalid_call(history: History, op: Operation, verdict: Verdict) -> bool:
     if isinstance(op, Load):  # it can refuse a damaged snapshot
-        return _unknown_seq(history, op) or isinstance(history.slots[op.slot], tuple) != (op.seq is None)
+        other_kind = isinstance(history.slots[op.slot], tuple) != (op.seq is None)
+        return _unknown_seq(history, op) or other_kind or verdict.reason is Reason.OTHER_BEGINNING
     return not isinstance(op, Decode) and verdict.duty is Duty.MUST_REFUSE
 
 
@@ -45,6 +46,11 @@ def _copies_range_across(history: History, op: Operation, verdict: Verdict) -> b
     return isinstance(op, SeqCp) and op.src != op.dst and across and bool(op.p0 or op.p1 is not None)
 
 
+def _copies_part_of_blocks(history: History, op: Operation, verdict: Verdict) -> bool:
+    in_blocks = {"kv_cache_dsv4", "memory_hybrid_idx"}.intersection(getattr(history.model, "memory_classes", ()))
+    return isinstance(op, SeqCp) and bool(in_blocks) and bool(op.p0 or op.p1 is not None)
+
+
 def _trims_by_copy(history: History, op: Operation, verdict: Verdict) -> bool:
     return isinstance(op, SeqCp) and op.src == op.dst and verdict.after.seqs[op.dst] != history.seqs[op.src]
 
@@ -54,6 +60,7 @@ PRECONDITIONS = (
     Rule("a batch must not be longer than n_batch", _batch_too_long),
     Rule("sequences that get one token together must hold the same tokens", _couples_strangers),
     Rule("between per-sequence caches, only a whole sequence can be copied", _copies_range_across),
+    Rule("where keys are compressed or pooled in blocks, only a whole sequence can be copied", _copies_part_of_blocks),
     Rule("a copy only adds tokens, so one onto its own source cannot drop any", _trims_by_copy),
 )
 
@@ -80,7 +87,7 @@ def _fails_over_tokens(history: History, op: Operation, verdict: Verdict) -> boo
     if not isinstance(op, Load) or not any(op.seq in (None, seq) for seq in history.live()):
         return False
     bounded = op.seq is not None and bool(history.model.memory_spec.attention)
-    return bool(op.cut) or (bounded and room(verdict.after, op.ids()) < 0)
+    return op.damages or (bounded and room(verdict.after, op.ids()) < 0)
 
 
 def _unchecked_batch(history: History, op: Operation, verdict: Verdict) -> bool:
@@ -122,7 +129,18 @@ def _shares_tokens(history: History, op: Operation, verdict: Verdict) -> bool:
     return isinstance(op, Decode) and not plain and any(len(feed.seqs) > 1 for feed in op.feeds)
 
 
+def _n_streams(history: History) -> int:
+    return 1 if _one_stream(history) else len(history.seqs)
+
+
+def _other_streams(history: History, op: Operation, verdict: Verdict) -> bool:
+    if not isinstance(op, Relay) or not history.model.memory_spec.attention:
+        return False
+    return _n_streams(history) != _n_streams(history.detour(op)[0])
+
+
 REFUSALS = (
+    Rule("a snapshot loads only into a cache with as many streams", _other_streams),
     Rule("seq_rm returns false if a partial sequence cannot be removed", _partial_removal),
     Rule("one token goes to several sequences only in a unified cache that evicts nothing", _shares_tokens),
 )

@@ -1,6 +1,7 @@
 """One llama.cpp context."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,19 @@ import numpy as np
 from kvcheck.errors import Unsupported
 from kvcheck.native.binding import Library
 from kvcheck.targets.protocol import CannotShift
-from kvengine import Batch, Refused
+from kvengine import Aborted, Batch, Refused
 from kvengine.ext import HostArray
+
+_FLAGS = {"partial": 1, "on_device": 2}
+PROMPT = (1, 2, 3)
+"""A state file holds tokens too, for its caller's use."""
 
 
 class LlamaCppSession:
-    def __init__(self, lib: Library, model: Any, n_vocab: int, fields: Mapping[str, int]) -> None:
+    def __init__(self, lib: Library, model: Any, n_vocab: int, fields: Mapping[str, int], has_process: bool) -> None:
         """`fields` are those of `llama_context_params` to set."""
         self._lib, self._ffi, self._n_vocab = lib, lib.ffi, n_vocab
+        self._has_process = has_process
         params = lib.llama_context_default_params()
         for name, value in fields.items():
             setattr(params, name, value)
@@ -25,21 +31,22 @@ class LlamaCppSession:
             raise Unsupported(f"llama.cpp makes no context with these options: {lib.first_error}")
         self._memory = lib.llama_get_memory(self._context)
 
-    def decode(self, batch: Batch) -> HostArray:
-        new, wanted = self._ffi.new, list(batch.logits or ())
-        seqs = [new("int32_t[]", members) for members in batch.seqs]
-        columns = {
-            "token": new("int32_t[]", batch.tokens),
-            "pos": new("int32_t[]", batch.positions),
-            "n_seq_id": new("int32_t[]", [len(members) for members in seqs]),
-            "seq_id": new("int32_t *[]", seqs),
-            "logits": new("int8_t[]", wanted),
-        }
-        self._lib.errors.clear()
-        status = self._lib.llama_decode(self._context, new("llama_batch *", {"n_tokens": len(wanted), **columns})[0])
+    def decode(self, batch: Batch, *, abort: Callable[[], bool] | None = None, placed: bool = True) -> HostArray:
+        lib, ffi, wanted = self._lib, self._ffi, batch.logits or ()
+        # Only the older call fills in positions.
+        name = "llama_process" if self._has_process and placed else "llama_decode"
+        lib.errors.clear()
+        if abort:
+            callback = ffi.callback("bool(void *)", lambda _: abort())
+            lib.llama_set_abort_callback(self._context, ffi.cast("void *", callback), ffi.NULL)
+        try:
+            status = self._process(batch) if name == "llama_process" else self._decode(batch, placed)
+        finally:
+            if abort:
+                lib.llama_set_abort_callback(self._context, ffi.NULL, ffi.NULL)
         if status:
-            error = Refused if status in (1, -1) else RuntimeError
-            raise error(f"llama_decode returned {status}. {self._lib.first_error}".strip())
+            error = Refused if status in (1, -1) else Aborted if abort and status == 2 else RuntimeError
+            raise error(f"{name} returned {status}. {lib.first_error}".strip())
         rows = [self._lib.llama_get_logits_ith(self._context, i) for i, want in enumerate(wanted) if want]
         if not all(rows):
             raise RuntimeError("llama_get_logits_ith returned NULL")
@@ -66,23 +73,25 @@ class LlamaCppSession:
         self._require_shift()
         self._lib.llama_memory_seq_div(self._memory, seq, *c_range(p0, p1), d)
 
-    def clear(self) -> None:
-        self._lib.llama_memory_clear(self._memory, False)
+    def clear(self, *, data: bool = False) -> None:
+        self._lib.llama_memory_clear(self._memory, data)
 
-    def save(self, seq: int | None) -> bytes:
-        prefix, which = ("llama_state", ()) if seq is None else ("llama_state_seq", (seq,))
-        size = getattr(self._lib, f"{prefix}_get_size")(self._context, *which)
+    def save(self, seq: int | None, **form: bool) -> bytes:
+        size = self._call_for_state("get_size", seq, form)
         buffer = self._ffi.new("uint8_t[]", size)
-        written = getattr(self._lib, f"{prefix}_get_data")(self._context, buffer, size, *which)
-        if not written:
-            raise Refused(f"{prefix}_get_data returned 0")
-        return bytes(self._ffi.buffer(buffer, written))
+        return bytes(self._ffi.buffer(buffer, self._call_for_state("get_data", seq, form, buffer, size)))
 
-    def load(self, seq: int | None, snapshot: bytes) -> None:
-        name, which = ("llama_state_set_data", ()) if seq is None else ("llama_state_seq_set_data", (seq,))
-        self._lib.errors.clear()
-        if not getattr(self._lib, name)(self._context, snapshot, len(snapshot), *which):
-            raise Refused(f"{name} returned 0. {self._lib.first_error}".strip())
+    def load(self, seq: int | None, snapshot: bytes, **form: bool) -> None:
+        self._call_for_state("set_data", seq, form, snapshot, len(snapshot))
+
+    def save_file(self, seq: int | None, path: Path) -> None:
+        name, which = state_call("save_file", seq)
+        self._call(name, bytes(path), *which, PROMPT, len(PROMPT))
+
+    def load_file(self, seq: int | None, path: Path) -> None:
+        name, which = state_call("load_file", seq)
+        tokens, n_tokens = self._ffi.new("int32_t[]", len(PROMPT)), self._ffi.new("size_t *")
+        self._call(name, bytes(path), *which, tokens, len(PROMPT), n_tokens)
 
     def bounds(self, seq: int) -> tuple[int, int]:
         lib = self._lib
@@ -91,9 +100,54 @@ class LlamaCppSession:
     def close(self) -> None:
         self._lib.llama_free(self._context)
 
+    def _decode(self, batch: Batch, placed: bool) -> int:
+        new = self._ffi.new
+        seqs = [new("int32_t[]", members) for members in batch.seqs]
+        columns = {
+            "token": new("int32_t[]", batch.tokens),
+            "pos": new("int32_t[]", batch.positions) if placed else self._ffi.NULL,
+            "n_seq_id": new("int32_t[]", [len(members) for members in seqs]),
+            "seq_id": new("int32_t *[]", seqs),
+            "logits": new("int8_t[]", batch.logits),
+        }
+        return int(self._lib.llama_decode(self._context, new("llama_batch *", {"n_tokens": len(seqs), **columns})[0]))
+
+    def _process(self, batch: Any) -> int:
+        lib = self._lib
+        rows = zip(batch.tokens, batch.seqs, batch.positions, batch.logits, strict=True)
+        with self._ffi.gc(lib.llama_batch_ext_init(self._context), lib.llama_batch_ext_free) as built:
+            for i, (token, (seq, *others), pos, wanted) in enumerate(rows):
+                if not (
+                    lib.llama_batch_ext_add_token(built, seq, token) == i
+                    and all(lib.llama_batch_ext_add_seq(built, i, other) for other in others)
+                    and lib.llama_batch_ext_set_pos(built, i, [pos])
+                    and lib.llama_batch_ext_set_output_logits(built, i, wanted)
+                ):
+                    raise Refused(f"llama_batch_ext does not take token {i}")
+            return int(lib.llama_process(self._context, lib.LLAMA_PROCESS_TYPE_DECODE, built))
+
+    def _call_for_state(self, verb: str, seq: int | None, form: Mapping[str, bool], *arguments: Any) -> int:
+        flags = sum(flag for name, flag in _FLAGS.items() if form.get(name))
+        name, which = state_call(verb, seq, flags)
+        return self._call(name, *arguments, *which)
+
+    def _call(self, name: str, *arguments: Any) -> int:
+        """One of the state calls, which all answer a failure with 0."""
+        self._lib.errors.clear()
+        if not (result := int(getattr(self._lib, name)(self._context, *arguments))):
+            raise Refused(f"{name} returned 0. {self._lib.first_error}".strip())
+        return result
+
     def _require_shift(self) -> None:
         if not self._lib.llama_memory_can_shift(self._memory):
             raise CannotShift("llama_memory_can_shift returned false")
+
+
+def state_call(verb: str, seq: int | None, flags: int | str = 0) -> tuple[str, tuple[int | str, ...]]:
+    """The function's name, and the arguments that say what it is about."""
+    if seq is None:
+        return f"llama_state_{verb}", ()
+    return (f"llama_state_seq_{verb}_ext", (seq, flags)) if flags else (f"llama_state_seq_{verb}", (seq,))
 
 
 def c_range(*values: int | None) -> list[int]:

@@ -65,6 +65,7 @@ class LlamaCppTarget:
         menu |= {name: (value,) for name, value in getattr(model, "options", {}).items()}
         return Capabilities(
             ops=self._interface.ops,
+            extras=self._interface.extras,
             options={name: values for name, values in menu.items() if self._interface.has_option(name)},
             preconditions=PRECONDITIONS,
             quirks=QUIRKS,
@@ -89,7 +90,8 @@ class LlamaCppTarget:
             if getattr(options, name) != value:
                 raise Unsupported(f"this {model.arch} selects among its keys, which needs {name}={value} to be judged")
         fields = self._interface.context_fields(options)
-        return LlamaCppSession(self._library, self._loaded(model, self._offloaded(options)), model.n_vocab, fields)
+        loaded = self._loaded(model, self._offloaded(options))
+        return LlamaCppSession(self._library, loaded, model.n_vocab, fields, self._interface.has_process)
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         case = suited(case, self)

@@ -1,0 +1,135 @@
+"""The C functions that a reproducer's statements use. They compile as C and as C++."""
+
+import re
+
+_DEFINITIONS = {
+    "CHECK": r"""
+#define CHECK(x) do { if (!(x)) { printf("FAULT: line %d: expected %s\n", __LINE__, #x); return 1; } } while (0)
+""",
+    "ADD": """
+// The next batch.
+static int n_rows;
+static llama_token token[MOST_ROWS];
+static llama_pos pos[MOST_ROWS];
+static int32_t n_seqs[MOST_ROWS];
+static llama_seq_id seqs[MOST_ROWS][MOST_SEQS];
+static int8_t wanted[MOST_ROWS];
+
+// Append tokens to it, at consecutive positions, for one sequence or several.
+#define LIST(...) {__VA_ARGS__}
+#define ADD(seq_list, start, token_list) do { \\
+    const int32_t s[] = LIST seq_list, t[] = LIST token_list; \\
+    for (size_t j = 0; j < sizeof t / sizeof *t; j++, n_rows++) { \\
+        token[n_rows] = t[j]; \\
+        pos[n_rows] = (llama_pos) (start + j); \\
+        n_seqs[n_rows] = sizeof s / sizeof *s; \\
+        memcpy(seqs[n_rows], s, sizeof s); \\
+        wanted[n_rows] = true; \\
+    } \\
+} while (0)
+""",
+    "process": """
+static int process(struct llama_context * ctx) {
+    struct llama_batch_ext * batch = llama_batch_ext_init(ctx);
+    bool valid = true;
+    for (int i = 0; i < n_rows && valid; i++) {
+        valid = llama_batch_ext_add_token(batch, seqs[i][0], token[i]) == i;
+        for (int s = 1; s < n_seqs[i]; s++) valid &= llama_batch_ext_add_seq(batch, i, seqs[i][s]);
+        llama_batch_ext_set_pos(batch, i, &pos[i]);
+        llama_batch_ext_set_output_logits(batch, i, wanted[i]);
+    }
+    const int status = valid ? llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, batch) : -1;
+    llama_batch_ext_free(batch);
+    n_rows = 0;
+    return status;
+}
+""",
+    "decode": """
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations" // no newer call fills in positions
+static int decode(struct llama_context * ctx, llama_pos * positions) {
+    static llama_seq_id * ids[MOST_ROWS];
+    for (int i = 0; i < n_rows; i++) ids[i] = seqs[i];
+    const struct llama_batch batch = {n_rows, token, NULL, positions, n_seqs, ids, wanted};
+    n_rows = 0;
+    return llama_decode(ctx, batch);
+}
+""",
+    "abort_and_resume": """
+static bool should_abort(void * n_left) { return (*(int *) n_left)-- <= 0; }
+
+// Abort the batch. Then ask how far each sequence got, and send the rest.
+static int abort_and_resume(struct llama_context * ctx, int after) {
+    const int n_all = n_rows;
+    llama_set_abort_callback(ctx, should_abort, &after);
+    const int status = SEND;
+    llama_set_abort_callback(ctx, NULL, NULL);
+    for (int i = 0; i < n_all && status == 2; i++) {
+        if (pos[i] <= llama_memory_seq_pos_max(llama_get_memory(ctx), seqs[i][0])) continue;
+        token[n_rows] = token[i];
+        pos[n_rows] = pos[i];
+        seqs[n_rows++][0] = seqs[i][0];
+    }
+    return status != 2 ? status : n_rows ? SEND : 0;
+}
+""",
+    "allocate": """
+struct bytes { uint8_t * data; size_t size; };
+
+static struct bytes allocate(size_t size) {
+    const struct bytes zeros = {(uint8_t *) calloc(size + 1, 1), size};
+    return zeros;
+}
+""",
+    "damage": """
+// A copy, longer or shorter by so many bytes.
+static struct bytes damage(struct bytes saved, long change) {
+    const struct bytes copy = allocate((long) saved.size + change > 0 ? saved.size + change : 0);
+    memcpy(copy.data, saved.data, change < 0 ? copy.size : saved.size);
+    return copy;
+}
+""",
+    "read_file": """
+static llama_token prompt[] = {1, 2, 3};
+
+static struct bytes read_file(const char * path) {
+    FILE * file = fopen(path, "rb");
+    fseek(file, 0, SEEK_END);
+    struct bytes saved = allocate(ftell(file));
+    rewind(file);
+    saved.size = fread(saved.data, 1, saved.size, file);
+    fclose(file);
+    return saved;
+}
+""",
+    "write_file": """
+static size_t n_prompt;
+
+static void write_file(const char * path, struct bytes saved) {
+    FILE * file = fopen(path, "wb");
+    fwrite(saved.data, 1, saved.size, file);
+    fclose(file);
+}
+""",
+    "distance": r"""
+// Relative L2 distance.
+static double distance(const char * what, const float * got, const float * right, int n) {
+    double error = 0, norm = 0;
+    for (int i = 0; i < n; i++) {
+        error += pow(got[i] - right[i], 2);
+        norm += pow(right[i], 2);
+    }
+    printf("distance from %s: %.2g\n", what, sqrt(error / norm));
+    return sqrt(error / norm);
+}
+""",
+}
+"""Each comes after those that it calls."""
+
+
+def definitions(body: str, **words: object) -> str:
+    """Those that `body` calls, directly or not. Each of the `words` takes the place of its name in capitals."""
+    needed = ""
+    for name, text in reversed(_DEFINITIONS.items()):
+        if re.search(rf"\b{name}\(", body + needed):
+            needed = re.sub("|".join(words).upper(), lambda found: str(words[found[0].lower()]), text) + needed
+    return needed
