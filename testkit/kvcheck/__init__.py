@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kvcheck.cases.files import load_case as load_case
     from kvcheck.cases.files import parse_case as parse_case
     from kvcheck.cases.files import save_case as save_case
+    from kvcheck.cases.image import Image as Image
     from kvcheck.cases.operation import Extra as Extra
     from kvcheck.cases.ops import Clear as Clear
     from kvcheck.cases.ops import Load as Load
@@ -90,6 +91,7 @@ _EXPORTS = {
     "kvcheck.cases.case": "Case ContextOptions ServerOptions",
     "kvcheck.cases.decode": "Decode Feed",
     "kvcheck.cases.decode_variants": "AbortedDecode UnplacedDecode",
+    "kvcheck.cases.image": "Image",
     "kvcheck.cases.files": "format_case load_case parse_case save_case",
     "kvcheck.cases.operation": "Extra",
     "kvcheck.cases.ops": "Clear Load Op Relay Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",

@@ -25,6 +25,9 @@ class _Variant(Decode):
     def label(self) -> str:
         return self.name
 
+    def mistake(self, made: Collection[str | None]) -> str | None:
+        return 'takes no "image"' if self.image else super().mistake(made)
+
     def simpler(self) -> Iterator[Any]:
         yield Decode(self.feeds, self.logits, self.interleave)
         yield from super().simpler()

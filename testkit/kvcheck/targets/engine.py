@@ -43,7 +43,7 @@ class EngineTarget:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
-        return Capabilities(extras=tuple(Extra), options=menu, shares_arithmetic=True)
+        return Capabilities(extras=tuple(Extra), options=menu, shares_arithmetic=True, images=True)
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         if not isinstance(model, Model):

@@ -13,7 +13,7 @@ from kvcheck.cases.ops import OPS, Load, Relay
 from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import AnyModel
-from kvcheck.oracle.contract import Duty, Verdict
+from kvcheck.oracle.contract import Duty, Verdict, needs_axes
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import Arithmetic
 from kvengine import Batch, Refused
@@ -70,6 +70,8 @@ class Capabilities:
     """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
     untried: Sequence[str] = ()
     """Calls and options of the engine that the adapter never uses. Reports name them."""
+    images: bool = False
+    """Whether `decode` takes `Batch.patches`, and positions that skip, if the model does."""
 
     def __post_init__(self) -> None:
         if stray := [name for name in self.ops if name not in (*OPS, "bounds", "forward", "close")]:
@@ -91,6 +93,8 @@ class Capabilities:
         if lacking := extras.difference(self.extras):
             return f"the target has no {min(lacking)}"
         rules = (*_ALWAYS, *self.preconditions, *(() if strict else self.quirks))
+        if not self.images and needs_axes(history, op, verdict):
+            return "the target takes no images, and no positions that skip"
         return next((rule.text for rule in rules if rule.applies(history, op, verdict)), None)
 
 

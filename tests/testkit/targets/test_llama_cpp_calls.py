@@ -46,7 +46,7 @@ def test_each_memory_function_of_the_header_is_called_or_excused(ran):
 def test_a_program_with_every_call_compiles_without_a_warning_and_passes(ran, compiler):
     interface, _, command, folder = ran
     assert [name for name in interface.memory_calls if f"{name}(" not in (folder / "repro.c").read_text()] == []
-    command = command.replace("cc ", f"{compiler} -Wall -Wextra -Werror ", 1)
+    command = command.replace("cc ", f"{compiler} -Wall -Wextra -Wpedantic -Werror ", 1)
     result = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
 

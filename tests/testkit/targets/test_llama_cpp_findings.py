@@ -34,7 +34,7 @@ def pinned(runner):
 
 
 def standalone(runner, case, outcome, folder):
-    command = runner.target.reproducer(case, outcome, folder).replace("cc ", "cc -Wall -Wextra -Werror ", 1)
+    command = runner.target.reproducer(case, outcome, folder).replace("cc ", "cc -Wall -Wextra -Wpedantic -Werror ", 1)
     environment = {**os.environ, "GGML_NO_BACKTRACE": "1"}
     result = subprocess.run(
         command, shell=True, cwd=folder, env=environment, capture_output=True, text=True, check=False

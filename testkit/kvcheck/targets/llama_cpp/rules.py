@@ -104,7 +104,7 @@ def _unchecked_batch(history: History, op: Operation, verdict: Verdict) -> bool:
 
 
 def _jumps_forward(history: History, op: Operation, verdict: Verdict) -> bool:
-    """No exact architecture has M-RoPE, and the memory spec of another does not say."""
+    """The contract allows it where an exact model takes images. The memory spec of another does not say."""
     if not isinstance(op, Decode) or isinstance(history.model, Model) or _unknown_seq(history, op):
         return False
     return any(0 < history.seqs[feed.seqs[0]].next_pos < (feed.start or 0) for feed in op.feeds)
