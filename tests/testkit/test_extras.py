@@ -67,8 +67,7 @@ class Wrapped(EngineTarget):
 
 def test_a_wrapper_that_knows_of_no_extras_is_sent_none():
     def wrap(session, _):
-        inner = session.decode
-        session.decode = lambda batch: inner(batch)
+        session.decode = lambda batch, inner=session.decode: inner(batch)
 
     assert statuses(decode(1), AbortedDecode((Feed((0,), (1,)),)), target=Wrapped(wrap))[-1] is Status.NOT_SENT
 

@@ -31,7 +31,7 @@ _SIGNATURES: dict[Extra, dict[str, tuple[str, ...]]] = {
     Extra.ABORT: {"decode": ("abort",), "bounds": ()},
     Extra.UNPLACED: {"decode": ("placed",)},
 }
-"""The methods that each needs, and their keywords. An adapter that wraps another has its extras, but maybe not these."""
+"""The methods and keywords that each needs. An adapter that wraps another has its extras, but maybe not these."""
 
 
 def batch_of(history: History, op: Decode) -> Batch:
