@@ -215,3 +215,4 @@ _Basic: TypeAlias = Decode | SeqRm | SeqCp | SeqKeep | Shift | Clear | Save | Lo
 Op: TypeAlias = _Basic | Relay | AbortedDecode | UnplacedDecode
 OPS = tuple(kind.name for kind in get_args(_Basic))
 """Those that are methods of a session."""
+FURTHER_OPS = (Relay.name, AbortedDecode.name, UnplacedDecode.name)

@@ -15,7 +15,7 @@ from kvcheck.cases.decode import Decode
 from kvcheck.cases.decode_variants import AbortedDecode, UnplacedDecode
 from kvcheck.cases.image import embedding
 from kvcheck.cases.operation import Extra, Operation
-from kvcheck.cases.ops import Clear, Load, Relay, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
+from kvcheck.cases.ops import FURTHER_OPS, Clear, Load, Relay, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.errors import UsageError
 from kvcheck.oracle.history import History, Sequence
 from kvcheck.targets.protocol import Capabilities, Session
@@ -69,7 +69,8 @@ class Driver:
         open_other: Callable[[ContextOptions], Session] | None = None,
     ) -> None:
         """`open_other` is needed for a relay."""
-        if missing := [name for name in capabilities.ops if not callable(getattr(session, name, None))]:
+        methods = [name for name in capabilities.ops if name not in FURTHER_OPS]
+        if missing := [name for name in methods if not callable(getattr(session, name, None))]:
             raise UsageError(
                 f"the adapter's {type(session).__name__} has no method {', '.join(missing)}: "
                 "add it, or leave the operation out of Capabilities(ops=...)"

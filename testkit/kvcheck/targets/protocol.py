@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.operation import Extra, Operation
-from kvcheck.cases.ops import OPS, Load, Relay
+from kvcheck.cases.ops import FURTHER_OPS, OPS, Load, Relay
 from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import AnyModel
@@ -52,7 +52,10 @@ class Capabilities:
     ops: Collection[str] = OPS
     """The operations that the session has, by their names in a case file."""
     extras: Collection[Extra] = ()
-    """The further calls that it has. `Session` says what each needs."""
+    """The further calls that it has. `Session` says what each needs.
+
+    Where `ops` is narrowed, `relay`, `decode_aborted` and `decode_unplaced` are sent only if it names them too.
+    """
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The values to draw for each context option. Repeat a value to make it likelier. Others keep their defaults."""
     hparams: Mapping[str, Any] = field(default_factory=dict)
@@ -74,7 +77,7 @@ class Capabilities:
     """Whether `decode` takes `Batch.patches`, and positions that skip, if the model does."""
 
     def __post_init__(self) -> None:
-        if stray := [name for name in self.ops if name not in (*OPS, "bounds", "forward", "close")]:
+        if stray := [name for name in self.ops if name not in (*OPS, *FURTHER_OPS, "bounds", "forward", "close")]:
             raise UsageError(f"in the adapter's Capabilities(ops=...): {unknown('operation', stray[0], OPS)}")
         if stray := [name for name in self.extras if name not in tuple(Extra)]:
             raise UsageError(f"in the adapter's Capabilities(extras=...): {unknown('extra', stray[0], Extra)}")
@@ -87,10 +90,9 @@ class Capabilities:
 
     def objection(self, history: History, op: Operation, verdict: Verdict, *, strict: bool = False) -> str | None:
         """Why this operation must not be sent, if it must not."""
-        extras = op.needs()
-        if op.name not in self.ops and (op.name in OPS or not extras):
+        if op.name not in self.ops and not (op.name in FURTHER_OPS and set(OPS).issubset(self.ops)):
             return f"the target has no {op.name}"
-        if lacking := extras.difference(self.extras):
+        if lacking := op.needs().difference(self.extras):
             return f"the target has no {min(lacking)}"
         rules = (*_ALWAYS, *self.preconditions, *(() if strict else self.quirks))
         if not self.images and needs_axes(history, op, verdict):
