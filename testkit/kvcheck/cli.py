@@ -21,7 +21,7 @@ app = typer.Typer(
 
 _TARGETS = (
     "A memory: engine, llama.cpp, transformers, mlx-lm. "
-    "A server: server, llama-server, transformers-batching, mlx-lm-server, openai. Or module:attribute. "
+    "A server: server, llama-server, transformers-batching, mlx-lm-server, vllm, openai. Or module:attribute. "
     "Default: llama.cpp if a build is named, else engine."
 )
 Target = Annotated[list[str] | None, Option(metavar="NAME", help=_TARGETS)]

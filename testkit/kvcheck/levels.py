@@ -19,6 +19,7 @@ from kvcheck.generate.choices import Choices
 from kvcheck.generate.memory_cases import draw_case
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.serving_cases import draw_serving_case
+from kvcheck.oracle.choice import OracleKind
 from kvcheck.targets.serving import setup as serving_setup
 from kvcheck.targets.serving.protocol import ServingTarget
 from kvcheck.targets.setup import blank_case, with_settings
@@ -39,6 +40,8 @@ class Survey:
     quirks: tuple[str, ...] = ()
     essential: Collection[str] = ()
     """The states without which a run shows too little."""
+    oracle: OracleKind | None = None
+    """Where the target settles that, whatever the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +97,8 @@ def _survey_serving(target: ServingTarget, recipe: Recipe) -> Survey:
     blank = serving_setup.blank_case(target, recipe.arch, recipe.fixed)
     features = target.features(blank.build_model(), serving_setup.options_of(target, blank))
     states, options = (serving.REQUESTS, *features.events), target.options(blank.build_model())
-    return Survey(blank, states, ("request", "abort", *features.actions), options, essential=(serving.HITS,))
+    calls, oracle = ("request", "abort", *features.actions), OracleKind.WORKER if features.as_worker else None
+    return Survey(blank, states, calls, options, essential=(serving.HITS,), oracle=oracle)
 
 
 SERVING = Level(

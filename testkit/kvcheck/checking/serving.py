@@ -97,10 +97,10 @@ class _Check:
         self._client, features = client, self._features
         if features.as_worker:
             self._judge: Judge = _WorkerJudge()
+        elif self._exact:
+            self._judge = ExactJudge(self._exact, features)
         else:
-            self._judge = (
-                ExactJudge(self._exact, features) if self._exact else UncachedJudge(self._model, features, client)
-            )
+            self._judge = UncachedJudge(self._model, features, client)
         for op in self._case.ops:
             self._step(op)
         if len(self._ended) < len(self._answers):
@@ -198,7 +198,9 @@ def _guarded(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         with guarded(Declined, Stuck, Died, Breach):
             return call(*arguments, **keywords)
     except Breach as error:
-        raise Failed(Kind.WRONG_BLOCKS, error.what, explanation=error.detail, request=error.request) from None
+        raise Failed(
+            Kind.WRONG_BLOCKS, error.what, explanation=error.detail, request=error.request, leaks=error.leaks
+        ) from None
     except Stuck as error:
         raise Failed(Kind.HANG, str(error)) from None
     except Died as error:

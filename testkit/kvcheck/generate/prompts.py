@@ -156,9 +156,7 @@ class Traffic:
         later: dict[str, Callable[[], Any]] = {  # drawn only where they are taken
             "adapter": lambda: choices.pick(("p", "p", "q", "r")),
             "priority": lambda: 1 + choices.below(3),
-            "images": lambda: tuple(
-                (*place, choices.pick((0, 0, 1))) for place in self._images if not choices.one_in(4)
-            ),
+            "images": self._some_images,
         }
         fields = {name: extras[name] if name in extras else later[name]() for name in self._fields if choices.one_in(2)}
         fields |= {"max_tokens": choices.pick((1, 1, 2, 3, 4, 7)), **given}
@@ -167,6 +165,9 @@ class Traffic:
         request = Request(next(self._ids), prompt.tokens, after=prompt.after, drop=prompt.drop, **fields)
         self._sent.append((request, prompt))
         return request
+
+    def _some_images(self) -> tuple[tuple[int, ...], ...]:
+        return tuple((*place, self._choices.pick((0, 0, 1))) for place in self._images if not self._choices.one_in(4))
 
     def _image_places(self, setup: Choices) -> list[tuple[int, int]]:
         """The start and length of each. Requests differ in which of them they have, and in the pictures."""

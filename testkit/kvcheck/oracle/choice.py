@@ -21,6 +21,7 @@ from kvengine.ext import HostArray
 class OracleKind(enum.StrEnum):
     EXACT = "exact"
     SELF_REPLAY = "self-replay"
+    WORKER = "worker"
 
 
 class Oracle(Protocol):

@@ -19,6 +19,7 @@ _EXPECTED = {
     Kind.WRONG_REFUSAL: "The last step is valid, and is carried out.",
     Kind.MISSING_REFUSAL: "The last step is refused, and changes nothing.",
     Kind.WRONG_REUSE: "A request reuses no more than a true common prefix, and nothing across a salt.",
+    Kind.WRONG_BLOCKS: "The worker can carry out each step, and every token reads what its own prefix computed.",
 }
 _PRIVATE = (
     "> **Do not post this in public.** It can let one request see another's content. "

@@ -201,6 +201,8 @@ def describe_doubt(result: Result) -> str:
 
 
 def describe_oracle(result: Result) -> str:
+    if result.oracle is OracleKind.WORKER:
+        return "a stand-in for the worker. Kernels and the model runner were not tested: --target openai tests those"
     if not result.other_arithmetic:
         return "the exact oracle" if result.oracle is OracleKind.EXACT else "self-replay, which is weaker"
     settings = " or ".join(dict.fromkeys(name for names in result.other_arithmetic for name in names))

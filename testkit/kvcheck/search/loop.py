@@ -50,7 +50,7 @@ class Search:
             exact = exact_model(dataclasses.replace(survey.blank, self_replay=recipe.self_replay))
             values = (_setting(name, value) for name, values in survey.options.items() for value in values)
             result.arch, result.memory, result.quirks = model.arch, model.memory_spec.kind, survey.quirks
-            result.oracle = OracleKind.EXACT if exact else OracleKind.SELF_REPLAY
+            result.oracle = survey.oracle or (OracleKind.EXACT if exact else OracleKind.SELF_REPLAY)
             result.reached, result.essential = dict.fromkeys(survey.states, 0), survey.essential
             result.untried = [*survey.calls, *dict.fromkeys(values)]
         result.target = pool.target.name, pool.version

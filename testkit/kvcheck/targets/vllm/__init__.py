@@ -1,5 +1,5 @@
 """vLLM's engine core and scheduler, with kvcheck as the worker.
 
-Reproducers quote every module here but `target` and `options`. A path in brackets names the code, under `vllm/v1/`, that a
-rule was read from.
+Reproducers quote every module here but `target`, `options` and `release`.
+A path in brackets names the code, under `vllm/v1/`, that a rule was read from.
 """

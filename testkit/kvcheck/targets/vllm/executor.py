@@ -80,19 +80,23 @@ class Executor:
         return [1]
 
     def initialize_from_config(self, caches: Sequence[Any]) -> None:
-        config, (cache,), half, blocks_per_chunk, link = self._config, caches, Connector, 1, self._machine.link
+        config, (cache,) = self._config, caches
         config.cache_config.hash_block_size = cache.hash_block_size  # [worker/gpu_worker.py]
         config.cache_config.cache_hit_alignment_tokens = cache.cache_hit_alignment_tokens
-        if transfer := config.kv_transfer_config:
-            is_native = issubclass(KVConnectorFactory.get_connector_class(transfer), OffloadingConnector)
-            half, extra = NativeConnector if is_native else SimpleConnector, transfer.kv_connector_extra_config
-            link = link if is_native else Link(link.delay)
-            blocks_per_chunk = extra.get("blocks_per_chunk", 1)
-            block_bytes = cache.kv_cache_tensors[0].size // cache.num_blocks
-            extra["cpu_bytes_to_use"] = self._machine.n_offloaded * blocks_per_chunk * block_bytes
-        self.connector = half(self.memory, link, blocks_per_chunk)
+        self.connector = self._connect(config.kv_transfer_config, cache.kv_cache_tensors[0].size // cache.num_blocks)
         self.runner = Runner(config, cache.kv_cache_groups, self._layers, self._texts, self.memory, self.connector)
         self.take_draft_token_ids = self.runner.take_draft_token_ids
+
+    def _connect(self, transfer: Any, block_bytes: int) -> Connector:
+        link = self._machine.link
+        if transfer is None:
+            return Connector(self.memory, link)
+        extra = transfer.kv_connector_extra_config
+        blocks_per_chunk = extra.get("blocks_per_chunk", 1)
+        extra["cpu_bytes_to_use"] = self._machine.n_offloaded * blocks_per_chunk * block_bytes
+        if issubclass(KVConnectorFactory.get_connector_class(transfer), OffloadingConnector):
+            return NativeConnector(self.memory, link, blocks_per_chunk)
+        return SimpleConnector(self.memory, Link(link.delay))
 
     def execute_model(self, output: Any, non_block: bool) -> "_Future":
         """Steps run in order on one stream, so to run each at once is to run it as the device might."""

@@ -1,4 +1,4 @@
-"""The worker's halves of vLLM's two CPU offloading connectors, called as the runner calls them [worker/gpu/kv_connector.py]."""
+"""The worker's halves of the CPU offloading connectors, as the runner calls them [worker/gpu/kv_connector.py]."""
 
 from collections import Counter
 from typing import Any
@@ -15,14 +15,14 @@ from kvcheck.targets.vllm.transfers import Link, Transfers
 class Connector:
     """By itself, it stands for none."""
 
-    def __init__(self, memory: Memory, link: Link, blocks_per_chunk: int) -> None:
+    def __init__(self, memory: Memory, link: Link) -> None:
         self.transfers = Transfers(memory, link)
         self.counts: Counter[str] = Counter()
         self.failed: set[str] = set()
         """The requests that have had a load fail."""
         self.last_awaited = 0
         """The device may still be running the steps after this one."""
-        self._memory, self._blocks_per_chunk = memory, blocks_per_chunk
+        self._memory = memory
         self._orders: Any = None
         self._has_loaded = False
 
@@ -52,8 +52,9 @@ class NativeConnector(Connector):
     Its transfers wait for the device's earlier work [kv_offload/cpu/gpu_worker.py: transfer_async].
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, memory: Memory, link: Link, blocks_per_chunk: int) -> None:
+        super().__init__(memory, link)
+        self._blocks_per_chunk = blocks_per_chunk
         self._deferred: dict[int, Any] = {}
         """Stores, which start a step after they are ordered."""
         self._as_ordered: dict[int, list[Block]] = {}

@@ -1,5 +1,6 @@
 """The options to draw, and what each becomes. Those of vLLM's own keep their names."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -67,6 +68,8 @@ _NATIVE: Menu = {
     "offload_prompt_only": (True, False),
     "eviction_policy": ("lru", "arc"),
     "store_threshold": _opt_in(0, 2),
+    "max_tracker_size": _opt_in(64_000, 4),
+    "access_mode": _mostly("readwrite", far=("read", "write"), weight=22),
     "sync_load_budget_bytes": _opt_in(0, 2**16, 2**30),
 }
 CONNECTORS = {"native": "OffloadingConnector", "simple": "SimpleCPUOffloadConnector"}
@@ -82,8 +85,9 @@ def layers_of(memory: MemorySpec) -> list[tuple[str, int]]:
 def menu_for(memory: MemorySpec) -> Menu:
     kinds = dict.fromkeys(kind for kind, _ in layers_of(memory))
     menu = {**_MACHINE, **_HABITS, **_CACHE, **_SCHEDULER, **_OFFLOAD, **_NATIVE, "lazy_offload": (False, False, True)}
-    if kinds.keys() - {"full"}:
+    if "window" in kinds or "state" in kinds:
         menu["retention_blocks"] = (0, 0, None, 1, 2)
+    if kinds.keys() - {"full"} and "chunked" not in kinds:  # its manager asserts that all blocks are of one size
         menu["wider"] = _opt_in(None, *(kind for kind in kinds if kind != "state"), "draft")
     if "full" not in kinds:  # the simple connector asserts that some layer is, as it starts
         menu["offload"] = tuple(each for each in menu["offload"] if each != "simple")
@@ -119,7 +123,9 @@ def config_arguments(options: Options, memory: MemorySpec) -> dict[str, Any]:
 
 def _cache(options: Options, memory: MemorySpec) -> dict[str, Any]:
     block_size, caches = options["block_size"], options["enable_prefix_caching"]
-    cache = {name: options[name] for name in (*_CACHE, "block_size")}
+    # Chunked attention asserts that its chunks are whole blocks [attention/backends/utils.py].
+    block_size = math.gcd(block_size, *(window.size for window in memory.windows if window.chunked))
+    cache = {name: options[name] for name in _CACHE} | {"block_size": block_size}
     if caches and "retention_blocks" in options and not options.get("disable_hybrid_kv_cache_manager"):
         n, longest = options["retention_blocks"], block_size * (2 if wider_kind(options) else 1)
         per_chunk = options["blocks_per_chunk"] if options["offload"] == "native" else 1

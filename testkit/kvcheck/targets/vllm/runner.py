@@ -109,11 +109,11 @@ class Runner:
     def _append(self, row: Row, blocks: Sequence[list[int]]) -> None:
         """A table only grows: the runner is not told of blocks that are freed [worker/gpu/block_table.py]."""
         for table, new, width in zip(row.tables, blocks, self._widths, strict=True):
-            table += new
+            table.extend(new)
             _require(len(table) <= width, "a block table outgrows its row", row)
 
     def _prepare(self, id: str, n_tokens: int, output: Any) -> Row:
-        """Its inputs are what is left of its prefill, or its last token; and then its drafts [worker/gpu/input_batch.py]."""
+        """Its inputs are more of its prefill, or its last token; and then its drafts [worker/gpu/input_batch.py]."""
         _require(id in self._rows, "a request runs that the runner does not have")
         row = self._rows[id]
         row.n_tokens, row.n_drafts = n_tokens, len(output.scheduled_spec_decode_tokens.get(id, ()))
@@ -164,13 +164,11 @@ class Runner:
             row.start, row.n_known = row.n_kept, row.n_known + row.n_sampled
 
     def _propose(self, batch: Sequence[Row], lane: Lane) -> None:
-        """EAGLE's keys at a position are of the token after it. A draft model's are not, and it takes one position more.
-        Both then write their drafts' keys [worker/gpu/spec_decode/{target_dependent_ar,standalone_ar}/speculator.py]."""
-        shift = int(self._config.speculative_config.method == "eagle")
+        """EAGLE's keys at a position are of the next token. A draft model's are not, and it takes one position more.
+        Both then write their drafts' keys [worker/gpu/spec_decode/{target_dependent,standalone}_ar/speculator.py]."""
+        shift, end = int(self._config.speculative_config.method == "eagle"), self._config.model_config.max_model_len
         for row in batch:
-            stop = min(
-                max(row.stop, row.n_kept + row.n_proposed - 1) + 1 - shift, self._config.model_config.max_model_len
-            )
+            stop = min(max(row.stop, row.n_kept + row.n_proposed - 1) + 1 - shift, end)
             kept = row.text.marks[row.start + shift : row.n_kept + shift]
             self._memory.write(row, lane, row.start, kept + [SCRATCH] * (stop - row.n_kept))
         for row in batch:
@@ -180,4 +178,4 @@ class Runner:
 def _require(condition: bool, breach: str, row: Row | None = None) -> None:
     """The real runner would raise, or compute from garbage."""
     if not condition:
-        raise Breach(breach, "", row and row.text.query.id)
+        raise Breach(breach, "", row.text.query.id if row else None)

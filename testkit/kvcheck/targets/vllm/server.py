@@ -1,5 +1,6 @@
 """vLLM's engine core as a server. Its loop runs here, a step at a time, so that a case always does the same."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from kvcheck.targets.vllm.executor import Executor, Machine
 from kvcheck.targets.vllm.memory import Block
 from kvcheck.targets.vllm.texts import STOP, Text
 
-core.freeze_gc_heap = lambda: None  # it is for a process that starts one engine, and takes longer than a case
+core.freeze_gc_heap = functools.cache(core.freeze_gc_heap)  # once is enough, and it takes longer than a case
 
 _STEPS_TO_IDLE = 200
 

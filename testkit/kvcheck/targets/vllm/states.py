@@ -1,6 +1,6 @@
 """What the runner and the Mamba kernels do with recurrent states.
 
-A state's block has its SSM state in slot 0. Its convolution state follows, with one slot for each token of the last step.
+A state's block has its SSM state in slot 0. Its convolution state follows, a slot for each token of the last step.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_ch
 
 from kvcheck.targets.vllm.memory import NULL_BLOCK, SCRATCH, Lane, Memory, Row
 from kvcheck.targets.vllm.texts import Slot
+
+_PADDED = "a prefill that was padded with drafts"
 
 
 class States:
@@ -41,7 +43,7 @@ class States:
             for i, state in enumerate(computed[1:], 1):
                 self._write(row, row.column + i, [state])
             return
-        self._write(row, row.column, self._whole(computed[-1]))
+        self._write(row, row.column, self._whole(_PADDED if row.stop > row.n_kept else computed[-1]))
         if self._alignment:
             cache = self._config.cache_config
             (offset,), (column,) = compute_mamba_prefill_checkpoints(
@@ -94,5 +96,5 @@ def save_crossed_edges(groups: Sequence[States], rows: Sequence[Row], block_size
 
 
 def _is_decode(row: Row) -> bool:
-    """So is a prompt's last token, once there is a state [attention/backends/mamba_attn.py]."""
+    """So is a prompt's last token, once there is a state [worker/gpu/model_runner.py: gather_batch_req_state]."""
     return row.start > 0 and row.n_tokens - row.n_drafts == 1

@@ -16,6 +16,7 @@ from kvcheck.targets.serving.setup import options_of
 from kvcheck.targets.vllm import release
 from kvcheck.targets.vllm.memory import Layer
 from kvcheck.targets.vllm.options import (
+    CONNECTORS,
     Menu,
     config_arguments,
     habits,
@@ -92,29 +93,22 @@ class VllmTarget:
 def _config(model: AnyModel, options: Options) -> dict[str, Any]:
     if not options["connector"]:
         return config_arguments(options, model.memory_spec)
-    module, name, half = _connector(str(options["connector"]))
-    arguments = config_arguments({**options, "offload": half}, model.memory_spec)
+    module, _, name = str(options["connector"]).partition(":")
+    arguments = config_arguments({**options, "offload": _half_for(module, name)}, model.memory_spec)
     arguments.get("kv_transfer", {}).update(kv_connector=name, kv_connector_module_path=module)
     return arguments
 
 
-def _connector(reference: str) -> tuple[str, str, str]:
-    """Its module and name, and which worker's half it needs. `--set` has put the name in lower case."""
-    from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
-    from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import SimpleCPUOffloadConnector
-
-    module, _, wanted = reference.partition(":")
+def _half_for(module: str, name: str) -> str:
+    """Which of the worker's halves a user's connector needs."""
     try:
-        classes = {name.lower(): (name, each) for name, each in vars(importlib.import_module(module)).items()}
-        name, found = classes[wanted.lower()]
-    except (ImportError, KeyError, ValueError) as error:
-        raise UsageError(f"connector must be an importable module:Class, not {reference!r}: {error!r}") from None
-    for half, base in (("native", OffloadingConnector), ("simple", SimpleCPUOffloadConnector)):
-        if isinstance(found, type) and issubclass(found, base):
-            return module, name, half
-    raise UsageError(
-        f"kvcheck cannot be the worker's half of {name}: it must extend OffloadingConnector or SimpleCPUOffloadConnector"
-    )
+        bases = {base.__name__ for base in getattr(importlib.import_module(module), name).__mro__}
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise UsageError(f"connector must be an importable module:Class. {described(error)[0]}") from None
+    for half, base in CONNECTORS.items():
+        if base in bases:
+            return half
+    raise UsageError(f"kvcheck cannot be the worker's half of {name}: it extends no {' or '.join(CONNECTORS.values())}")
 
 
 def _machine(model: AnyModel, options: Options) -> dict[str, Any]:
