@@ -1,6 +1,10 @@
+"""The manual's examples, commands and links. An endpoint and `git bisect` have tests of their own."""
+
 import json
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,60 +12,138 @@ from pathlib import Path
 import pytest
 
 import kvcheck
+from kvcheck.findings.known import load_known
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS = {"--lib": "llama.cpp", "-lib ": "llama.cpp", "transformers": "transformers", "mlx-lm": "mlx-lm", "vllm": "vllm"}
+BRIEFLY = {
+    r" all\b": " 'mamba*'",
+    r" --time \d+": "",
+    r"kvcheck run(?= --(?!model|set like)|$)": "kvcheck run llama",
+    r"(kvcheck run .*)": r"\1 --examples 2 --length 2 --jobs 1",
+}
 
 
 def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
 
 
-def test_the_examples_pass(pytester):
-    examples = {
-        f"test_{page.stem.replace('-', '_')}_{i}": code
-        for page in PAGES
-        for i, code in enumerate(blocks(page, "python"))
-        if "def test_" in code
-    }
-    pytester.makepyfile(**examples)
-    pytester.runpytest_subprocess().assert_outcomes(passed=sum(code.count("def test_") for code in examples.values()))
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
 
 
-def test_an_architecture_in_a_file_of_its_own_is_listed_made_and_fuzzed(tmp_path):
-    code = blocks(ROOT / "docs/extending.md", "python")[0]
-    assert len(code.splitlines()) < 60
-    (tmp_path / "echo.py").write_text(code, encoding="utf-8")
+def shown(page, text, *values):
+    marks = pytest.mark.needs(*(name for word, name in NEEDS.items() if word in text))
+    return pytest.param(*values, marks=marks, id=f"{page.stem}: {text[:60]}")
 
+
+def scripts():
+    for page in PAGES:
+        folded = [" ".join(run.split()) for text in blocks(page, "yaml") for run in re.findall(r"(?s)>\n(.*?)\n +- ", text)]
+        for text in (*blocks(page, "sh"), *folded):
+            if lines := re.findall(r"(?m)^(?:\w+=\S+ )?(?:kvcheck|pytest) (?!.*--url).*?(?= +#|$)", text):
+                yield shown(page, "; ".join(lines), lines)
+
+
+def transcripts():
+    for page in PAGES:
+        for line, _, output in (text.partition("\n") for text in blocks(page, "console")):
+            yield shown(page, line, line.removeprefix("$ "), output)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Runs a line in a folder that has every file which the manual supposes."""
+    for name in ("known", "findings", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "examples/my_engine.py", tmp_path)
+    for name in ("my-model.gguf", "models/a.gguf"):
+        kvcheck.tiny_model("llama").save(tmp_path / name)
+    (tmp_path / "cases").mkdir()
+    (tmp_path / "cases/a.json").write_text('{"arch": "llama", "ops": [{"op": "decode", "tokens": {"0": [1]}}]}')
+
+    def run(line):
+        if "-lib " in line:
+            build = str(kvcheck.load_target("llama.cpp").build.library)
+            line = re.sub(r"(?<=-lib )\w+", lambda _: shlex.quote(build), line)
+        line = re.sub(r"\$\{\{.*?\}\}", "1", line).replace("old-env/bin/python", shlex.quote(sys.executable))
+        line = re.sub(r"(^| )(?=kvcheck |pytest )", lambda at: f"{at[1]}{shlex.quote(sys.executable)} -m ", line, count=1)
+        environment = {**os.environ, "GITHUB_STEP_SUMMARY": "summary.md"}
+        return subprocess.run(line, shell=True, cwd=tmp_path, env=environment, text=True, capture_output=True, check=False)
+
+    return run
+
+
+@pytest.mark.parametrize("lines", [*scripts()])
+def test_the_commands_run(shell, lines):
+    for line in lines:
+        for pattern, shorter in BRIEFLY.items():
+            line = re.sub(pattern, shorter, line)
+        done = shell(line)
+        may_find = "--known" not in line and re.search(r"--lib|--target (?!my_engine)", line) and "--baseline" not in line
+        assert done.returncode in (0, 1 if may_find else 0), f"{line}\n{done.stdout}{done.stderr}"
+
+
+@pytest.mark.parametrize(("line", "output"), [*transcripts()])
+def test_a_command_prints_what_is_shown(shell, line, output):
+    def gist(text):
+        return re.sub(r"\d\.\d+e-\d+", "", text)  # tolerances follow the machine's rounding
+
+    printed = gist(shell(line).stdout)
+    assert [each for each in gist(output).splitlines() if each not in printed] == [], printed
+
+
+def test_the_python_examples_pass(pytester):
+    examples = [code for page in PAGES for code in blocks(page, "python") if "def test_" in code and "import" in code]
+    examples += [path.read_text(encoding="utf-8") for path in (ROOT / "examples").glob("*.py")]
+    pytester.makepyfile(**{f"test_{i}": code for i, code in enumerate(examples)})
+    pytester.runpytest_subprocess().assert_outcomes(passed=sum(code.count("def test_") for code in examples))
+
+
+def test_the_stored_forms_are_valid(tmp_path):
+    memory, serving = map(kvcheck.parse_case, blocks(ROOT / "docs/reference.md", "json"))
+    assert (kvcheck.replay(memory).failure, kvcheck.replay(serving, "server").failure) == (None, None)
+    (tmp_path / "known.toml").write_text(*blocks(ROOT / "docs/reference.md", "toml"), encoding="utf-8")
+    assert len(load_known(tmp_path / "known.toml")) == 1
+
+
+def test_an_architecture_in_a_file_of_its_own_is_listed_made_and_fuzzed(shell):
     def command(line):
-        environment = {**os.environ, "KVCHECK_PLUGINS": "echo.py"}
-        return subprocess.check_output([sys.executable, "-m", "kvcheck", *line.split()], cwd=tmp_path, env=environment)
+        return shell(f"KVCHECK_PLUGINS=examples/echo.py kvcheck {line}").stdout
 
-    assert {"name": "echo", "memory": "hybrid", "oracle": "exact", "formats": ["gguf"]} in json.loads(
-        command("list --json")
-    )
+    listed = json.loads(command("list --json"))
+    assert {"name": "echo", "memory": "hybrid", "oracle": "exact", "formats": ["gguf"]} in listed
     command("make echo -o echo.gguf")
-    assert b"passed" in command("run --model echo.gguf --examples 4 --jobs 2")
-
-
-def test_the_case_example_passes():
-    [text] = blocks(ROOT / "docs/cases.md", "json")
-    assert kvcheck.replay(kvcheck.parse_case(text)).failure is None
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert "passed" in command("run --model echo.gguf --examples 4 --jobs 2")
 
 
 def test_the_example_engine_fails_without_its_copy(tmp_path, monkeypatch):
-    code = blocks(ROOT / "docs/targets.md", "python")[0]
-    adapter = code.partition("# The adapter starts here.")[2].partition("def test_")[0]
+    code, adapter = (ROOT / "examples/my_engine.py").read_text("utf-8"), blocks(ROOT / "docs/your-engine.md", "python")[0]
+    assert code.endswith(adapter)
     assert len([line for line in adapter.splitlines() if line]) <= 20
     (tmp_path / "my_engine.py").write_text(code.replace("past.copy()", "past"), encoding="utf-8")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(kvcheck.CheckFailed) as raised:
         kvcheck.check("my_engine:MyTarget", "llama")
     assert [op.name for op in raised.value.case.ops] == ["decode", "seq_cp"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    def leads_somewhere(path, anchor):
+        target = page.parent / path if path else page
+        headings = re.findall(r"(?m)^#+ (.*)", prose(target)) if anchor and target.exists() else []
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        return target.exists() and (not anchor or anchor in anchors)
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_each_finding_is_on_its_engines_page():
+    pages = {name: (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("llama-cpp", "transformers", "mlx-lm")}
+    pages |= {"vllm": (ROOT / "docs/vllm.md").read_text("utf-8")} if (ROOT / "findings/vllm").exists() else {}
+    for folder in (ROOT / "findings").iterdir():
+        [page] = [text for name, text in pages.items() if folder.name[:4] == name[:4]]
+        assert [path.name for path in folder.rglob("*.json") if f"`{path.name}`" not in page] == []
