@@ -40,7 +40,9 @@ def shown(page, text, *values):
 
 def scripts():
     for page in PAGES:
-        folded = [" ".join(run.split()) for text in blocks(page, "yaml") for run in re.findall(r"(?s)>\n(.*?)\n +- ", text)]
+        folded = [
+            " ".join(run.split()) for text in blocks(page, "yaml") for run in re.findall(r"(?s)>\n(.*?)\n +- ", text)
+        ]
         for text in (*blocks(page, "sh"), *folded):
             if lines := re.findall(r"(?m)^(?:\w+=\S+ )?(?:kvcheck|pytest) (?!.*--url).*?(?= +#|$)", text):
                 yield shown(page, "; ".join(lines), lines)
@@ -68,9 +70,13 @@ def shell(tmp_path):
             build = str(kvcheck.load_target("llama.cpp").build.library)
             line = re.sub(r"(?<=-lib )\w+", lambda _: shlex.quote(build), line)
         line = re.sub(r"\$\{\{.*?\}\}", "1", line).replace("old-env/bin/python", shlex.quote(sys.executable))
-        line = re.sub(r"(^| )(?=kvcheck |pytest )", lambda at: f"{at[1]}{shlex.quote(sys.executable)} -m ", line, count=1)
+        line = re.sub(
+            r"(^| )(?=kvcheck |pytest )", lambda at: f"{at[1]}{shlex.quote(sys.executable)} -m ", line, count=1
+        )
         environment = {**os.environ, "GITHUB_STEP_SUMMARY": "summary.md"}
-        return subprocess.run(line, shell=True, cwd=tmp_path, env=environment, text=True, capture_output=True, check=False)
+        return subprocess.run(
+            line, shell=True, cwd=tmp_path, env=environment, text=True, capture_output=True, check=False
+        )
 
     return run
 
@@ -81,7 +87,9 @@ def test_the_commands_run(shell, lines):
         for pattern, shorter in BRIEFLY.items():
             line = re.sub(pattern, shorter, line)
         done = shell(line)
-        may_find = "--known" not in line and re.search(r"--lib|--target (?!my_engine)", line) and "--baseline" not in line
+        may_find = (
+            "--known" not in line and re.search(r"--lib|--target (?!my_engine)", line) and "--baseline" not in line
+        )
         assert done.returncode in (0, 1 if may_find else 0), f"{line}\n{done.stdout}{done.stderr}"
 
 
@@ -119,7 +127,10 @@ def test_an_architecture_in_a_file_of_its_own_is_listed_made_and_fuzzed(shell):
 
 
 def test_the_example_engine_fails_without_its_copy(tmp_path, monkeypatch):
-    code, adapter = (ROOT / "examples/my_engine.py").read_text("utf-8"), blocks(ROOT / "docs/your-engine.md", "python")[0]
+    code, adapter = (
+        (ROOT / "examples/my_engine.py").read_text("utf-8"),
+        blocks(ROOT / "docs/your-engine.md", "python")[0],
+    )
     assert code.endswith(adapter)
     assert len([line for line in adapter.splitlines() if line]) <= 20
     (tmp_path / "my_engine.py").write_text(code.replace("past.copy()", "past"), encoding="utf-8")

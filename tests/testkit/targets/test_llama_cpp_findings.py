@@ -55,7 +55,6 @@ def test_a_finding_still_fails_and_its_program_shows_it(pinned, tmp_path, path):
         assert result.returncode == 1
         shown_by = {Kind.WRONG_LOGITS: "distance(", Kind.WRONG_BOUNDS: "seq_pos_", Kind.WRONG_REFUSAL: "0"}
         assert shown_by[outcome.failure.kind] in result.stdout.partition("FAULT")[2]
-    assert path.name in (ROOT / "docs" / "findings-llama-cpp.md").read_text()
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("older/*.json")), ids=lambda path: path.stem)

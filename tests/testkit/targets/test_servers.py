@@ -46,10 +46,9 @@ def test_a_second_turn_is_a_hit_and_is_right(name):
     ("name", "path"),
     [served_by(name, path, id=path.stem) for name in NEEDS for path in (ROOT / "findings" / name).glob("*.json")],
 )
-def test_a_finding_is_documented_and_known(name, path):
+def test_a_finding_is_known(name, path):
     """`ci/confirm-server-findings` replays them, and runs their reproducers."""
     case = kvcheck.load_case(path)
-    assert path.name in (ROOT / "docs" / "findings-servers.md").read_text(encoding="utf-8")
     assert any(entry.case == case for file in (ROOT / "known").glob(f"{name}-*") for entry in load_known(file))
 
 

@@ -1,4 +1,4 @@
-"""Where llama.cpp's own rules differ from the contract. docs/target-llama-cpp.md gives the source of each."""
+"""Where llama.cpp's own rules differ from the contract. Each follows llama.h, or an assertion in the source."""
 
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
