@@ -38,6 +38,12 @@ def shown(page, text, *values):
     return pytest.param(*values, marks=marks, id=f"{page.stem}: {text[:60]}")
 
 
+def briefly(line):
+    for pattern, shorter in BRIEFLY.items():
+        line = re.sub(pattern, shorter, line)
+    return line
+
+
 def scripts():
     for page in PAGES:
         folded = [
@@ -83,14 +89,12 @@ def shell(tmp_path):
 
 @pytest.mark.parametrize("lines", [*scripts()])
 def test_the_commands_run(shell, lines):
-    for line in lines:
-        for pattern, shorter in BRIEFLY.items():
-            line = re.sub(pattern, shorter, line)
+    """Two cases may be too few for a verdict, and another engine has faults, unless they are known or old."""
+    for line in map(briefly, lines):
         done = shell(line)
-        may_find = (
-            "--known" not in line and re.search(r"--lib|--target (?!my_engine)", line) and "--baseline" not in line
-        )
-        assert done.returncode in (0, 1 if may_find else 0), f"{line}\n{done.stdout}{done.stderr}"
+        may_find = any(word in line for word in NEEDS) and not re.search("--known|--baseline", line)
+        is_too_brief = done.stderr.startswith("kvcheck: inconclusive") and "there were no hits" in done.stderr
+        assert done.returncode in (0, int(may_find)) or is_too_brief, f"{line}\n{done.stdout}{done.stderr}"
 
 
 @pytest.mark.parametrize(("line", "output"), [*transcripts()])
