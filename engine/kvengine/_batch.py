@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -33,6 +33,12 @@ class Batch:
     """Which tokens return a row of logits. None means all."""
     patches: Sequence[Patch | None] | None = None
     """Which tokens are patches. The id of such a token is a placeholder."""
+
+    def only(self, rows: Sequence[int]) -> "Batch":
+        """The tokens with these indices."""
+        columns = {name: column for name, column in vars(self).items() if column is not None}
+        picked: dict[str, Any] = {name: [column[row] for row in rows] for name, column in columns.items()}
+        return Batch(**picked)
 
     @classmethod
     def of(

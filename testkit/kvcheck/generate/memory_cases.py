@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, ContextOptions, split_settings
-from kvcheck.cases.ops import Load, Op
+from kvcheck.cases.ops import Load, Op, Relay
 from kvcheck.errors import UsageError
 from kvcheck.generate.choices import Choices
 from kvcheck.generate.images import Images
@@ -71,7 +71,7 @@ class MoveList:
         has_images = self._capabilities.images and self._history.model.memory_spec.patch_width
         is_image = has_images and choices.one_in(6)
         for op in Images(self._history, choices).image() if is_image else move(Workloads(self._history, choices)):
-            if isinstance(op, Load) and op.slot not in self._history.slots:
+            if isinstance(op, Load | Relay) and op.slot not in self._history.slots:
                 continue
             verdict = judge(self._history, op)
             overworn = any(sequence.n_shifts > MOST_SHIFTS for sequence in verdict.after.seqs)
