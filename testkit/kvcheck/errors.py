@@ -42,7 +42,8 @@ def described(error: BaseException) -> tuple[str, str]:
     trace = traceback.TracebackException.from_exception(error)
     own = [frame.filename.startswith(_PACKAGE) or frame.filename == contextlib.__file__ for frame in trace.stack]
     del trace.stack[: own.index(False) if False in own else 0]
-    return f"{type(error).__name__}: {trace}", "".join(trace.format())
+    is_bare = isinstance(error, AssertionError) and not error.args and trace.stack
+    return f"{type(error).__name__}: {trace.stack[-1].line if is_bare else trace}", "".join(trace.format())
 
 
 @contextlib.contextmanager

@@ -49,5 +49,5 @@ def _check(name: str, value: Any, drawn: Sequence[Any]) -> None:
         raise UsageError(unknown(name, value, filter(None, drawn)))
     if bool in sorts and type(value) is not bool:
         raise UsageError(f"{name} must be true or false, not {value!r}")
-    if sorts & {int, float} and (type(value) not in sorts & {int, float} or not least <= value < 2**31):
+    if sorts & {int, float} and (type(value) not in sorts & {float} | {int} or not least <= value < 2**31):
         raise UsageError(f"{name} must be a {'whole ' * (float not in sorts)}number from {least}, not {value!r}")

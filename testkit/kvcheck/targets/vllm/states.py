@@ -12,6 +12,7 @@ from kvcheck.targets.vllm.memory import NULL_BLOCK, SCRATCH, Lane, Memory, Row
 from kvcheck.targets.vllm.texts import Slot
 
 _PADDED = "a prefill that was padded with drafts"
+_COLLIDED = "a checkpoint that was saved over it"
 
 
 class States:
@@ -55,8 +56,9 @@ class States:
                 cache_hit_alignment_tokens=cache.cache_hit_alignment_tokens,
                 num_hash_lookahead_tokens=self._config.num_hash_lookahead_tokens,
             )
-            if offset:
-                self._write(row, column, self._whole(computed[offset - 1]))
+            if offset:  # after the convolution state, and so over it [../model_executor/layers/mamba/mamba_mixer2.py]
+                collides = row.block(self._lane, column) == row.block(self._lane, row.column)
+                self._write(row, column, self._whole(_COLLIDED if collides else computed[offset - 1]))
 
     def _whole(self, state: Slot) -> list[Slot]:
         return [state, state] + [SCRATCH] * (self._length - 2)
