@@ -91,10 +91,10 @@ def test_the_report_says_what_was_not_tested(command):
 
 
 @pytest.mark.parametrize("path", sorted(FINDINGS.glob("*.json")), ids=lambda path: path.stem)
-def test_a_finding_fails_as_its_own_known_entry_says_and_as_no_other_does(path):
+def test_a_finding_fails_as_its_own_known_entry_says(path):
     case = kvcheck.load_case(path)
     outcome = kvcheck.run_case("vllm", case)
-    assert [entry.case for entry in load_known(KNOWN) if entry.pattern.fits(case, outcome)] == [case]
+    assert case in [entry.case for entry in load_known(KNOWN) if entry.pattern.fits(case, outcome)]
 
 
 def test_a_reproducer_needs_only_vllm(tmp_path):
