@@ -76,6 +76,8 @@ class Failure:
     """That of the `explanation`."""
     flaky: bool = False
     """Whether it is a crash that did not come again in a fresh process."""
+    patch: tuple[int, int] | None = None
+    """For a wrong row of an image, whose patches share a position: its row and column there."""
 
     def __post_init__(self) -> None:
         for name in ("message", "details"):

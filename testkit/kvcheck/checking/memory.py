@@ -62,8 +62,6 @@ class MemoryCheck:
     def __init__(self, target: Target, case: Case, explain: bool, watch: Watcher = lambda event: None) -> None:
         self.history = History.empty(case.build_model(), case.context)
         self.capabilities = target.capabilities(self.history.model, case.context)
-        if case.self_replay:  # a replay has no route through an image
-            self.capabilities = dataclasses.replace(self.capabilities, images=False)
         self.steps: list[Step] = []
         self.tally = Tally()
         self._reached: set[str] = set()
@@ -242,11 +240,13 @@ class MemoryCheck:
             cause, explanation = (
                 (Cause.WRONG_ROW, misplaced) if misplaced else explain_row(self._oracle.model, self._events, wrong)
             )
-        where = f"sequence {wrong.seq} at position {wrong.entry.pos}"
+        patch = wrong.entry.record.place
+        where = f"sequence {wrong.seq} at position {wrong.entry.pos}" + f", patch {patch}," * bool(patch)
         message = f"the logits of {where} are off by {wrong.error:.2g} (tolerance {wrong.tolerance:.2g})"
         row: dict[str, Any] = {
             "seq": wrong.seq,
             "pos": wrong.entry.pos,
+            "patch": patch,
             "error": wrong.error,
             "allowed": wrong.tolerance,
         }

@@ -16,7 +16,7 @@ from kvcheck.checking.guard import Failed, Watcher, aside, guarded
 from kvcheck.errors import Unsupported
 from kvcheck.oracle import history
 from kvcheck.oracle.history import Entry, History, Record
-from kvcheck.oracle.replay_plan import Planner, Script, decode_of, moved, plain_options
+from kvcheck.oracle.replay_plan import Planner, Script, decode_of, has_patches, moved, plain_options
 from kvcheck.oracle.tolerance import relative_errors, tolerance
 from kvcheck.targets.driver import Driver
 from kvcheck.targets.protocol import Target
@@ -42,7 +42,7 @@ class ReplaySessions:
 
     def run(self, script: Script, follows: Record | None, steps: Sequence[Operation]) -> HostArray:
         with self._as_reference(script.ops):
-            if not script.earlier and script.run[0].pos == 0 and self._forward:
+            if not script.earlier and script.run[0].pos == 0 and not has_patches(script.run) and self._forward:
                 tokens = [entry.record.token for entry in script.run]
                 return self._checked(self._forward(tokens), len(tokens))
             afresh = not steps or (not script.earlier and len(script.run) <= _SHORT)

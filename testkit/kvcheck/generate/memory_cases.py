@@ -24,7 +24,7 @@ def draw_case(target: Target, recipe: Recipe, choices: Choices) -> Case:
     case = draw_setup(target, recipe, choices)
     history = History.empty(case.build_model(), case.context)
     capabilities = target.capabilities(history.model, case.context)
-    moves = MoveList(history, replace(capabilities, images=False) if case.self_replay else capabilities, recipe.strict)
+    moves = MoveList(history, capabilities, recipe.strict)
     # Swarm testing: a case with only some kinds of edit piles them up, and gets where an even mix does not.
     swarm = [move for move, weight in EDITS if not choices.one_in(2) for _ in range(weight)]
     choices.repeat(recipe.length, lambda each: moves.draw(each, swarm))

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.decode import Decode, Feed
+from kvcheck.cases.image import Image
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import SeqAdd, SeqRm
 from kvcheck.errors import Unsupported
@@ -49,8 +50,9 @@ class Script:
         return Script(self.earlier, self.held, self.run[:end])
 
     def then(self, edits: Sequence[Operation], past: Sequence[Entry], new: Sequence[Entry]) -> "Script":
-        """`edits` turn the entries into `past`. Decodes with no edit between them become one."""
-        if not edits:
+        """`edits` turn the entries into `past`. Decodes of text with no edit or gap between them become one."""
+        last, first = self.run[-1], new[0]
+        if not edits and first.pos == last.pos + 1 and not has_patches((last, first)):
             return Script(self.earlier, self.held, (*self.run, *new))
         return Script((*self.ops, *edits), tuple(past), tuple(new))
 
@@ -119,7 +121,8 @@ class Planner:
 
     def _recomputed(self, past: Sequence[Entry], new: Sequence[Entry]) -> Iterator[tuple[Script, Sequence[Operation]]]:
         """The keys of a first layer depend on nothing but their own tokens."""
-        if len({entry.pos for entry in past}) == len(past) and past[-1].pos < len(past) + MOST_FILLERS:
+        is_plain = len({entry.pos for entry in past}) == len(past) and not has_patches(past)
+        if is_plain and past[-1].pos < len(past) + MOST_FILLERS:
             filled = Script(run=_with_fillers(past))
             edits = _net_edits(filled.run, past)
             if self.allows((), filled.ops) and self.allows(filled.run, edits):
@@ -136,7 +139,13 @@ def plain_options(case: Case, ops: Sequence[Operation] = (), n_held: int = 0) ->
 
 
 def decode_of(run: Sequence[Entry]) -> Decode:
-    return Decode((Feed((0,), tuple(entry.record.token for entry in run), run[0].pos),))
+    places = [entry.record.place for entry in run if entry.record.place]
+    feed = Feed((0,), tuple(entry.record.token for entry in run), run[0].pos)
+    return Decode((feed,), image=Image.of(places) if places else None)
+
+
+def has_patches(entries: Sequence[Entry]) -> bool:
+    return any(entry.record.place for entry in entries)
 
 
 def moved(entries: Sequence[Entry], delta: int) -> tuple[Entry, ...]:

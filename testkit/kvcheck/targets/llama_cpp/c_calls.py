@@ -68,6 +68,8 @@ def send(interface: Interface, context: str = "ctx", op: Decode | None = None) -
     """The call that decodes the batch."""
     if isinstance(op, AbortedDecode):
         return f"abort_and_resume({context}, {op.after})"
+    if op and op.image:
+        return f"{'process' if interface.has_process else 'decode'}_image({context})"
     if isinstance(op, UnplacedDecode):
         return f"decode({context}, NULL)"
     return f"process({context})" if interface.has_process else f"decode({context}, pos)"
@@ -132,6 +134,9 @@ def _batch(history: History, op: Decode) -> Iterator[str]:
         members = _listed([seqs] if isinstance(seqs, int) else seqs)
         line = f"ADD(/*seq*/({members}), /*pos*/{run[0][1]}, /*tokens*/({_listed([row[2] for row in run])}));"
         yield from textwrap.wrap(line, 112, subsequent_indent="    ")
+    for i, patch in enumerate(batch.patches or ()):
+        assert patch is not None
+        yield f"place({i}, /*row*/{patch.row}, /*column*/{patch.column});"
     if not all(batch.logits or ()):
         wanted = " || ".join(f"i == {i}" for i, want in enumerate(batch.logits or ()) if want) or "false"
         yield f"for (int i = 0; i < n_rows; i++) wanted[i] = {wanted};"

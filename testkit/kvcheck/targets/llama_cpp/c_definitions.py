@@ -2,6 +2,8 @@
 
 import re
 
+from kvcheck.cases.image import EMBEDDING_IN_C
+
 _DEFINITIONS = {
     "CHECK": r"""
 #define CHECK(x) do { if (!(x)) { printf("FAULT: line %d: expected %s\n", __LINE__, #x); return 1; } } while (0)
@@ -52,6 +54,59 @@ static int decode(struct llama_context * ctx, llama_pos * positions) {
     const struct llama_batch batch = {n_rows, token, NULL, positions, n_seqs, ids, wanted};
     n_rows = 0;
     return llama_decode(ctx, batch);
+}
+""",
+    "place": """
+// Make a row of the batch a patch of an image. Its positions are t, y, x and z.
+static llama_pos axes[MOST_ROWS][4];
+static void place(int i, int row, int column) {
+    const llama_pos own[] = {pos[i], pos[i] + row, pos[i] + column, 0};
+    memcpy(axes[i], own, sizeof own);
+}
+""",
+    "embed": f"""
+// In place of a vision tower: each patch's embedding follows from its token id.
+static float * embed(const struct llama_model * model, int width) {{
+    float * rows = (float *) calloc((size_t) n_rows * width, sizeof(float));
+    for (int row = 0; row < n_rows; row++) {{
+        const int64_t id = token[row];
+        for (int i = 0; i < llama_model_n_embd(model); i++) rows[row * width + i] = {EMBEDDING_IN_C};
+    }}
+    return rows;
+}}
+""",
+    "process_image": """
+static int process_image(struct llama_context * ctx) {
+    const int width = llama_model_n_embd_inp(llama_get_model(ctx));
+    float * rows = embed(llama_get_model(ctx), width);
+    struct llama_batch_ext * batch = llama_batch_ext_init(ctx);
+    bool valid = true;
+    for (int i = 0; i < n_rows && valid; i++) {
+        const struct llama_embd row = {rows + i * width, 1, (size_t) width};
+        valid = llama_batch_ext_add_embd(batch, seqs[i][0], row) == i;
+        for (int s = 1; s < n_seqs[i]; s++) valid &= llama_batch_ext_add_seq(batch, i, seqs[i][s]);
+        llama_batch_ext_set_pos(batch, i, axes[i]);
+        llama_batch_ext_set_output_logits(batch, i, wanted[i]);
+    }
+    const int status = valid ? llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, batch) : -1;
+    llama_batch_ext_free(batch);
+    free(rows);
+    n_rows = 0;
+    return status;
+}
+""",
+    "decode_image": """
+static int decode_image(struct llama_context * ctx) {
+    static llama_seq_id * ids[MOST_ROWS];
+    static llama_pos by_axis[4 * MOST_ROWS];
+    for (int i = 0; i < n_rows; i++) ids[i] = seqs[i];
+    for (int i = 0; i < 4 * n_rows; i++) by_axis[i] = axes[i % n_rows][i / n_rows];
+    float * rows = embed(llama_get_model(ctx), llama_model_n_embd_inp(llama_get_model(ctx)));
+    const struct llama_batch batch = {n_rows, NULL, rows, by_axis, n_seqs, ids, wanted};
+    const int status = llama_decode(ctx, batch);
+    free(rows);
+    n_rows = 0;
+    return status;
 }
 """,
     "abort_and_resume": """

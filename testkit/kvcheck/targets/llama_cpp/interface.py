@@ -50,6 +50,7 @@ class Interface:
     """Of `llama_context_params`."""
     has_process: bool
     """Whether it has `llama_process`, which replaces `llama_decode`."""
+    takes_images: bool
     memory_calls: frozenset[str]
     """Its functions for memory and state, but those that are excused."""
 
@@ -67,6 +68,7 @@ class Interface:
             extras=tuple(name for name in usable if isinstance(name, Extra)),
             fields=frozenset(name for name, _ in ffi.typeof("struct llama_context_params").fields),
             has_process="llama_process" in calls,
+            takes_images="llama_model_n_embd_inp" in calls,
             memory_calls=frozenset(name for name in memory_calls if not re.fullmatch("|".join(_EXCUSED), name)),
         )
 

@@ -14,11 +14,10 @@ from kvcheck.cases.outcome import Kind, Outcome, Status
 from kvcheck.native.build import Build
 from kvcheck.oracle.choice import exact_model
 from kvcheck.oracle.contract import Duty, judge, pos_min_range
-from kvcheck.oracle.history import Entry, History, Record, distinct_additions
+from kvcheck.oracle.history import Entry, History, Record, additions, distinct_additions
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.replay_plan import MOST_FILLERS, Planner, plain_options
 from kvcheck.oracle.tolerance import tolerance
-from kvcheck.targets.driver import batch_of
 from kvcheck.targets.llama_cpp.c_calls import assignments, send, statements
 from kvcheck.targets.llama_cpp.c_definitions import definitions
 from kvcheck.targets.llama_cpp.interface import Interface
@@ -165,14 +164,17 @@ class Program:
 
     def _row(self, before: History, op: Decode, after: History) -> tuple[int, int, Entry] | None:
         """The row that was wrong, or else the last; with its sequence and token."""
-        positions, failure = batch_of(before, op).positions or (), self.outcome.failure
-        places = [(row, op.feeds[i].seqs) for row, (i, j) in enumerate(op.order()) if op.wants_logits(i, j)]
-        rows = [(row, seq, positions[row]) for row, seqs in places for seq in seqs]
-        named = [each for each in rows if failure and each[1:] == (failure.seq, failure.pos)]
-        if not rows:
-            return None
-        row, seq, pos = (named or rows)[-1]
-        return row, seq, next(entry for entry in reversed(after.seqs[seq].entries) if entry.pos == pos)
+        added = {(feed, seq): new for feed, seq, _, new in additions(before, op, after)}
+        rows = [
+            (row, seq, added[i, seq][j])
+            for row, (i, j) in enumerate(op.order())
+            if op.wants_logits(i, j)
+            for seq in op.feeds[i].seqs
+        ]
+        failure = self.outcome.failure
+        wrong = failure and (failure.seq, failure.pos, failure.patch)
+        named = [(row, seq, entry) for row, seq, entry in rows if (seq, entry.pos, entry.record.place) == wrong]
+        return (named or rows)[-1] if rows else None
 
 
 def command(build: Build, case: Case) -> str:

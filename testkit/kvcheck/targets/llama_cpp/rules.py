@@ -4,7 +4,7 @@ from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Load, Relay, SeqCp, SeqRm, Shift
 from kvcheck.oracle.contract import Duty, Reason, Verdict, room
-from kvcheck.oracle.history import History, within
+from kvcheck.oracle.history import History, additions, within
 from kvcheck.targets.driver import batch_of
 from kvcheck.targets.protocol import Rule
 from kvengine import Model
@@ -110,7 +110,19 @@ def _jumps_forward(history: History, op: Operation, verdict: Verdict) -> bool:
     return any(0 < history.seqs[feed.seqs[0]].next_pos < (feed.start or 0) for feed in op.feeds)
 
 
+def _places_go_back(history: History, op: Operation, verdict: Verdict) -> bool:
+    """As when an image goes on at the position of another, which is larger."""
+    if not isinstance(op, Decode) or not op.image or verdict.duty is Duty.MUST_REFUSE:
+        return False
+    return any(
+        pos == new[0].pos and (record.place or (0, 0)) > op.image.place(0)
+        for _, _, past, new in additions(history, op, verdict.after)
+        for record, pos in past
+    )
+
+
 QUIRKS = (
+    Rule("tokens of one position see each other by row and column, not in the order they came", _places_go_back),
     Rule("a position belongs to a cell, so moving a shared one moves every sequence that has it", _moves_shared),
     Rule("a copy takes the source's latest recurrent state, whatever its range", _copies_earlier_state),
     Rule("a load that fails may have dropped what its destination held", _fails_over_tokens),

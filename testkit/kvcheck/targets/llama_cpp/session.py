@@ -8,8 +8,9 @@ import numpy as np
 
 from kvcheck.errors import Unsupported
 from kvcheck.native.binding import Library
+from kvcheck.targets.llama_cpp.patches import axes_of, input_of
 from kvcheck.targets.protocol import CannotShift
-from kvengine import Aborted, Batch, Refused
+from kvengine import Aborted, Batch, Patch, Refused
 from kvengine.ext import HostArray
 
 _FLAGS = {"partial": 1, "on_device": 2}
@@ -21,7 +22,7 @@ class LlamaCppSession:
     def __init__(self, lib: Library, model: Any, n_vocab: int, fields: Mapping[str, int], has_process: bool) -> None:
         """`fields` are those of `llama_context_params` to set."""
         self._lib, self._ffi, self._n_vocab = lib, lib.ffi, n_vocab
-        self._has_process = has_process
+        self._model, self._has_process = model, has_process
         params = lib.llama_context_default_params()
         for name, value in fields.items():
             setattr(params, name, value)
@@ -100,7 +101,7 @@ class LlamaCppSession:
     def close(self) -> None:
         self._lib.llama_free(self._context)
 
-    def _decode(self, batch: Batch, placed: bool) -> int:
+    def _decode(self, batch: Any, placed: bool) -> int:
         new = self._ffi.new
         seqs = [new("int32_t[]", members) for members in batch.seqs]
         columns = {
@@ -110,6 +111,11 @@ class LlamaCppSession:
             "seq_id": new("int32_t *[]", seqs),
             "logits": new("int8_t[]", batch.logits),
         }
+        if batch.patches:
+            inputs = np.array([self._input(patch) for patch in batch.patches])
+            axes = np.array(list(map(axes_of, batch.positions, batch.patches))).T.ravel().tolist()  # axis by axis
+            embeddings = self._ffi.from_buffer("float[]", inputs)
+            columns |= {"token": self._ffi.NULL, "embd": embeddings, "pos": new("int32_t[]", axes)}
         return int(self._lib.llama_decode(self._context, new("llama_batch *", {"n_tokens": len(seqs), **columns})[0]))
 
     def _process(self, batch: Any) -> int:
@@ -117,14 +123,24 @@ class LlamaCppSession:
         rows = zip(batch.tokens, batch.seqs, batch.positions, batch.logits, strict=True)
         with self._ffi.gc(lib.llama_batch_ext_init(self._context), lib.llama_batch_ext_free) as built:
             for i, (token, (seq, *others), pos, wanted) in enumerate(rows):
+                patch = batch.patches and batch.patches[i]
                 if not (
-                    lib.llama_batch_ext_add_token(built, seq, token) == i
+                    self._add(built, seq, token, patch) == i
                     and all(lib.llama_batch_ext_add_seq(built, i, other) for other in others)
-                    and lib.llama_batch_ext_set_pos(built, i, [pos])
+                    and lib.llama_batch_ext_set_pos(built, i, axes_of(pos, patch) if patch else [pos])
                     and lib.llama_batch_ext_set_output_logits(built, i, wanted)
                 ):
                     raise Refused(f"llama_batch_ext does not take token {i}")
             return int(lib.llama_process(self._context, lib.LLAMA_PROCESS_TYPE_DECODE, built))
+
+    def _add(self, built: Any, seq: int, token: int, patch: Patch | None) -> int:
+        if patch is None:
+            return int(self._lib.llama_batch_ext_add_token(built, seq, token))
+        data = self._ffi.from_buffer("float[]", self._input(patch))
+        return int(self._lib.llama_batch_ext_add_embd(built, seq, {"data": data, "n_rows": 1, "n_embd": len(data)}))
+
+    def _input(self, patch: Patch) -> HostArray:
+        return input_of(patch, self._lib.llama_model_n_embd_inp(self._model))
 
     def _call_for_state(self, verb: str, seq: int | None, form: Mapping[str, bool], *arguments: Any) -> int:
         flags = sum(flag for name, flag in _FLAGS.items() if form.get(name))

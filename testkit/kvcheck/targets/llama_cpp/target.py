@@ -73,6 +73,7 @@ class LlamaCppTarget:
             quirks=QUIRKS,
             refusals=REFUSALS,
             asks_pos_min=True,
+            images=self._interface.takes_images,
             untried=(
                 *self._interface.unused,
                 *(name for name in ("cache_type", "flash_attn") if spec.attention and name not in menu),
