@@ -132,6 +132,27 @@ def test_a_folder_that_transformers_saved_is_read(arch, tmp_path, record_propert
     assert_close(engine_logits(kvengine.Model.load(tmp_path / "theirs")), wanted, EXACT, record_property)
 
 
+@pytest.mark.needs("transformers")
+@pytest.mark.parametrize(
+    ("arch", "hparams"), [("qwen3vl", {}), ("qwen3vl", {"rope_sections": (5, 2, 1)}), ("qwen35", {})]
+)
+def test_an_image_matches_transformers(arch, hparams, tmp_path, record_property):
+    import torch
+
+    (model := kvcheck.tiny_model(arch, **hparams)).save(tmp_path)
+    embeddings = model.weights["token_embd.weight"][TOKENS[:11]]
+    embeddings[2:8] = np.random.default_rng(0).normal(size=(6, 64))
+    places = [None, None, *(divmod(i, 3) for i in range(6)), None, None, None]
+    positions = [0, 1, *[2] * 6, 5, 6, 7]
+    patches = [place and kvengine.Patch(row, *place) for row, place in zip(embeddings, places, strict=True)]
+    got = engine_logits(model, kvengine.Batch(TOKENS[:11], [0] * 11, positions, patches=patches))
+    axes = torch.tensor(positions) + torch.tensor([(0, *(place or (0, 0))) for place in places]).T
+    with torch.no_grad():
+        peer = transformers_logits(tmp_path)[0]
+        wanted = peer(inputs_embeds=torch.tensor(embeddings)[None], position_ids=axes[:, None], use_cache=False).logits
+    assert_close(got, wanted[0].numpy(), EXACT, record_property)
+
+
 @pytest.mark.needs("llama.cpp")
 @pytest.mark.parametrize(("arch", "hparams"), models(without={"lfm3", "deepseek32"}))
 def test_logits_match_llama_cpp(arch, hparams, record_property):

@@ -17,7 +17,7 @@ EXAMPLES = {
     "ring_target.py": ("ring_target:RingTarget", "gemma3"),
     "padded_target.py": ("padded_target:PaddedTarget", "mamba2"),
 }
-ONE_OF_EACH_KIND = ("llama", "gemma3", "mamba2", "granitehybrid")
+ONE_OF_EACH_KIND = ("llama", "gemma3", "deepseek32", "qwen3vl", "mamba2", "granitehybrid")
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ SAMPLE = [
     "half-a-batch-stays",
     "save-overtakes-a-shift",
     "inclusive-end",
+    "one-token-too-many-is-selected",
+    "split-image-starts-again-in-the-corner",
 ]
 
 
@@ -44,7 +46,7 @@ def test_every_fault_still_applies_to_the_source():
     for fault in (*FAULTS.values(), *read_faults("held_out.toml").values()):
         folder = HERE / "examples" if fault.file in EXAMPLES else Path(kvengine.__file__).parent.parent
         compile(edited((folder / fault.file).read_text(encoding="utf-8"), fault), fault.name, "exec")
-    assert len({fault.kind for fault in FAULTS.values()}) == 24
+    assert len({fault.kind for fault in FAULTS.values()}) == 28
 
 
 def test_every_harmless_mutant_still_exists():

@@ -47,6 +47,10 @@ class IndexerSpec:
     top_k: int
     rope: Rope | None = None
 
+    def __post_init__(self) -> None:
+        if self.top_k < 1:
+            raise ModelError(f"an indexer's top_k must be at least 1, not {self.top_k}")
+
 
 @dataclass(frozen=True)
 class AttentionSpec:

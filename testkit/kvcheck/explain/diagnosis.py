@@ -86,7 +86,7 @@ class _Suspects:
         self._spec = model.memory_spec
         self._events = events
         self._seq = row.seq
-        self._query = row.entry.pos
+        self._query, self._place = row.entry.pos, row.entry.record.place
         self._who = f"sequence {row.seq}"
         self._keys = keys_of(self.past)
         self._own = {entry.record for entry in (*self.past, row.entry)}
@@ -105,6 +105,7 @@ class _Suspects:
         yield from ((Cause.WRONG_STATE, *guess) for guess in self._wrong_states())
         yield from ((Cause.WRONG_WINDOW, *guess) for guess in self._wrong_windows())
         yield from ((Cause.WRONG_SELECTION, *guess) for guess in self._wrong_selections())
+        yield from ((Cause.WRONG_ROTATION, *guess) for guess in self._wrong_places())
         families = {
             Cause.WRONG_ROTATION: self._wrong_turns,
             Cause.EXTRA_TOKEN: self._extra_tokens,
@@ -124,9 +125,10 @@ class _Suspects:
 
     def _name(self, record: Record) -> str:
         seq, pos, dropped = self._seen[record]
+        where = f"patch {record.place} at " * bool(record.place) + f"position {pos}"
         if record in self._own:
-            return f"position {pos}"
-        whose = f"position {pos}" if seq == self._seq else f"position {pos} of sequence {seq}"
+            return where
+        whose = where if seq == self._seq else f"{where} of sequence {seq}"
         later = seq == self._seq and not dropped
         return whose + (f", removed in step {dropped}" if dropped else ", which comes later" if later else "")
 
@@ -166,6 +168,11 @@ class _Suspects:
         for name, moves in self._named_moves().items() if self._spec.indexers else ():
             keys = [key._replace(index_turn=-moves.get(key.record, 0)) for key in self._keys]
             yield f"Wrong selection: the index keys of {self._who} were not rotated for {name}.", Distortion(keys=keys)
+
+    def _wrong_places(self) -> Iterator[Guess]:
+        if self._place:
+            for place in dict.fromkeys((self._place[::-1], (0, 0), *filter(None, (r.place for r in self._seen)))):
+                yield f"Wrong rotation: patch {self._place} is turned as for {place}.", Distortion(place=place)
 
     @functools.cached_property
     def _shifts(self) -> dict[int, dict[Record, int]]:
@@ -231,7 +238,7 @@ class _Suspects:
     def _missing_tokens(self) -> Iterator[tuple[str, list[Key]]]:
         keys = self._keys
         for i, key in enumerate(keys):
-            yield f"Missing token: {self._who} does not attend to position {key.pos}", keys[:i] + keys[i + 1 :]
+            yield f"Missing token: {self._who} does not attend to {self._name(key.record)}", keys[:i] + keys[i + 1 :]
         spans = [(0, stop) for stop in range(2, len(keys) + 1)] + [
             (start, len(keys)) for start in range(1, len(keys) - 1)
         ]

@@ -35,6 +35,8 @@ class Distortion:
     """The recurrent states that are wrong, by name."""
     state_of: Record | None = None
     """Whose they are instead. None for zeros."""
+    place: tuple[int, int] | None = None
+    """The row and column that the new token, a patch, is taken to have."""
 
 
 def keys_of(entries: Sequence[Entry]) -> list[Key]:
@@ -49,9 +51,8 @@ def distorted_logits(model: Model, past: Sequence[Entry], new: Entry, distortion
 
 class _Distorted(Reference):
     def __init__(self, model: Model, past: Sequence[Entry], new: Entry, distortion: Distortion) -> None:
-        super().__init__(
-            model, past, [Entry(Record(new.record.token, new.record.depth, place=new.record.place), new.pos)]
-        )
+        record = Record(new.record.token, new.record.depth, place=distortion.place or new.record.place)
+        super().__init__(model, past, [Entry(record, new.pos)])
         self._distortion = distortion
 
     def attention(self, spec: AttentionSpec, q: HostArray, sinks: HostArray | None) -> HostArray:

@@ -1,5 +1,6 @@
 """A C program that shows a finding through `llama.h` alone."""
 
+import functools
 import re
 import shlex
 import textwrap
@@ -109,7 +110,8 @@ class Program:
         failure = self.outcome.failure
         refused = failure is not None and failure.after_refusal
         before = after = History.empty(self.case.build_model(), self.case.context)
-        planner, model, last = Planner(self.case, self.capabilities.objection), exact_model(self.case), None
+        planner = Planner(self.case, functools.partial(self.capabilities.objection, strict=self.case.strict))
+        model, last = exact_model(self.case), None
         exact: dict[Record, HostArray] = {}
         for step in self.outcome.sent:
             before, verdict = after, judge(after, step.op)
