@@ -173,6 +173,9 @@ class _Suspects:
         if self._place:
             for place in dict.fromkeys((self._place[::-1], (0, 0), *filter(None, (r.place for r in self._seen)))):
                 yield f"Wrong rotation: patch {self._place} is turned as for {place}.", Distortion(place=place)
+        if any(key.record.place for key in self._keys):
+            text = f"Wrong rotation: the patches that {self._who} holds are not turned for their rows and columns."
+            yield text, Distortion(keys=[key._replace(as_text=True) for key in self._keys])
 
     @functools.cached_property
     def _shifts(self) -> dict[int, dict[Record, int]]:

@@ -23,6 +23,8 @@ class Key(NamedTuple):
     """A further turn, at the rates of another layer."""
     index_turn: int = 0
     """A further turn of its index key alone."""
+    as_text: bool = False
+    """Whether a patch's key lacks the turn for its row and column."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +77,7 @@ class _Distorted(Reference):
 
 
 def _entry(spec: AttentionSpec, key: Key) -> Entry:
-    if not key.turn and not key.borrowed[0] and not key.index_turn:
+    if not key.turn and not key.borrowed[0] and not key.index_turn and not key.as_text:
         return Entry(key.record, key.pos)
     indexes = {}
     if indexer := spec.indexer:
@@ -84,4 +86,6 @@ def _entry(spec: AttentionSpec, key: Key) -> Entry:
     layer = spec.layer if spec.source is None else spec.source
     turned = rotated(spec.rope, key.record.keys[layer][None], np.array([key.turn]))
     turned = rotated(key.borrowed[1], turned, np.array([key.borrowed[0]]))
+    if key.as_text and key.record.place and spec.rope and spec.rope.axes:
+        turned = rotated(spec.rope, turned, -np.array([0, *key.record.place])[None, spec.rope.axes])
     return Entry(replace(key.record, keys={layer: turned[0]}, indexes=indexes), key.pos)
