@@ -25,6 +25,7 @@ def test_a_run_ends_with_a_table_and_leaves_nothing_behind(command, tmp_path):
         ("llama", "kv"),
         ("gemma3", "iswa"),
         ("deepseek32", "sparse"),
+        ("qwen3vl", "kv"),
         ("mamba2", "recurrent"),
         ("granitehybrid", "hybrid"),
     ]

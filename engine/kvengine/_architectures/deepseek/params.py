@@ -39,6 +39,10 @@ class DeepSeek2Params(LatentParams, RopeParams, ExpertParams):
 class DeepSeek32Params(DeepSeek2Params):
     index_interleaved: ClassVar[bool] = False
 
+    # As published. After V2, llama.cpp computes what transformers does only with this value.
+    yarn_weight: float = amend(
+        DeepSeek2Params, "yarn_weight", 1.0, absent=lambda hp: float(hp["rope_scaling"] != "yarn")
+    )
     q_rank: int = amend(LatentParams, "q_rank", low=1)
     top_k: int = hparam(4, gguf="attention.indexer.top_k", hf="index_topk", draws=(2, 8))
     # A key that no head matches scores exactly zero. With fewer heads, many keys would tie there.
