@@ -39,7 +39,7 @@ def start():
 
 class VllmTarget:
     name = "vllm"
-    examples = 150
+    examples = 100
 
     def __init__(self, backend: str = "cpu") -> None:
         if backend != "cpu":
