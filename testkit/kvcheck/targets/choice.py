@@ -1,5 +1,6 @@
 """Naming a target, so that another process can make the same one."""
 
+import contextlib
 import importlib
 import shutil
 import sys
@@ -10,6 +11,7 @@ from typing import cast
 from kvcheck.errors import UsageError
 from kvcheck.targets.protocol import Target
 from kvcheck.targets.serving.protocol import ServingTarget
+from kvcheck.targets.vllm import release
 from kvengine import BackendError
 from kvengine.ext import unknown
 
@@ -70,6 +72,9 @@ class TargetChoice:
         """Do the slow part of `make` that is safe before a fork."""
         if self.name.lower() == "llama.cpp":
             self.make()  # it reads the header, and loads no library
+        elif self.name.lower() == "vllm":  # on a busy machine, its import would count as a step that hangs
+            with contextlib.suppress(UsageError):  # the first case says it
+                release.load()
 
     def make(self) -> Target:
         name = self.name.lower()
