@@ -81,6 +81,25 @@ class Failure:
             object.__setattr__(self, name, printable(getattr(self, name)))
 
 
+class Extremes(NamedTuple):
+    """The most of each at a decode whose logits were compared."""
+
+    position: int = 0
+    length: int = 0
+    """Of a sequence, in tokens."""
+    batch: int = 0
+    sequences: int = 0
+    """Those that held tokens at once."""
+    id: int = 0
+    shifts: int = 0
+    """Of one sequence."""
+    steps: int = 0
+    """In one context."""
+
+    def __or__(self, other: "Extremes") -> "Extremes":
+        return Extremes(*map(max, self, other))
+
+
 @dataclass(frozen=True)
 class Tally:
     n_ops: int = 0
@@ -92,6 +111,7 @@ class Tally:
     error: float = 0.0
     tolerance: float = 0.0
     """With `error`, of the row that came nearest to its tolerance."""
+    extremes: Extremes = field(default_factory=Extremes)
 
     @property
     def ratio(self) -> float:
@@ -100,7 +120,7 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         worst = other if other.ratio > self.ratio or not self.tolerance else self
         counts = (self.n_ops + other.n_ops, self.n_decodes + other.n_decodes, self.n_near_ties + other.n_near_ties)
-        return Tally(*counts, worst.error, worst.tolerance)
+        return Tally(*counts, worst.error, worst.tolerance, self.extremes | other.extremes)
 
 
 class Served(NamedTuple):

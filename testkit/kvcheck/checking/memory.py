@@ -17,7 +17,7 @@ from kvcheck.checking.calibration import other_arithmetic
 from kvcheck.checking.guard import Failed, Watcher, aside, guarded
 from kvcheck.checking.logits import Decoded, Expectation, as_rows, expectations
 from kvcheck.checking.replay_sessions import ReplaySessions
-from kvcheck.checking.states import State, reached
+from kvcheck.checking.states import State, extremes, reached
 from kvcheck.errors import Unsupported
 from kvcheck.explain.diagnosis import Event, WrongRow, explain_row
 from kvcheck.oracle.choice import ExactOracle, oracle_for
@@ -223,7 +223,8 @@ class MemoryCheck:
             expected = expectations(self._oracle, self._allowance, [decoded for decoded, *_ in waiting])
             for expectation, (decoded, n_steps, n_ops, states) in zip(expected, waiting, strict=True):
                 tally, wrong = expectation.compare(decoded.got)
-                self.tally += tally
+                far = extremes(decoded.op, decoded.after, n_steps) if tally.n_decodes else tally.extremes
+                self.tally += dataclasses.replace(tally, extremes=far)
                 if wrong is not None:
                     self.steps[n_steps - 1 :] = [dataclasses.replace(self.steps[n_steps - 1], status=Status.FAILED)]
                     self.tally, self._reached = dataclasses.replace(self.tally, n_ops=n_ops), set(states)

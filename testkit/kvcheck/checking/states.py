@@ -7,6 +7,7 @@ from itertools import pairwise
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Load, SeqRm
+from kvcheck.cases.outcome import Extremes
 from kvcheck.oracle.contract import edited, room
 from kvcheck.oracle.history import History
 from kvengine.ext import MemorySpec
@@ -24,6 +25,19 @@ class State(enum.StrEnum):
 
 def possible_states(spec: MemorySpec) -> list[str]:
     return [s for s in State if (s is not State.EVICTED or spec.windows) and (s is not State.FULL or spec.attention)]
+
+
+def extremes(op: Decode, after: History, n_steps: int) -> Extremes:
+    fed = [after.seqs[seq] for seq in op.ids()]
+    return Extremes(
+        position=max(sequence.next_pos for sequence in fed) - 1,
+        length=max(len(sequence.entries) for sequence in fed),
+        batch=sum(len(feed.tokens) for feed in op.feeds),
+        sequences=len(after.live()),
+        id=max(op.ids()),
+        shifts=max(sequence.n_shifts for sequence in fed),
+        steps=n_steps,
+    )
 
 
 def reached(before: History, op: Operation, after: History, lowest: Sequence[int]) -> Iterator[State]:

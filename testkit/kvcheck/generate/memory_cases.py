@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, ContextOptions, split_settings
-from kvcheck.cases.ops import Load, Op
+from kvcheck.cases.ops import Load, Op, SeqKeep
 from kvcheck.errors import UsageError
 from kvcheck.generate.choices import Choices
+from kvcheck.generate.far import Openings, Reach, draw_reach
+from kvcheck.generate.moves import FEW, Scale
 from kvcheck.generate.recipe import Recipe
-from kvcheck.generate.workloads import ALL_EDITS, EDITS, Move, Workloads
+from kvcheck.generate.workloads import ALL_EDITS, EDITS, TOUR, Move, Workloads
 from kvcheck.models.catalogue import hparam_draws, sizes_for
 from kvcheck.oracle.contract import Reason, judge
 from kvcheck.oracle.history import History
@@ -21,8 +23,13 @@ from kvengine import ModelError, OptionError
 def draw_case(target: Target, recipe: Recipe, choices: Choices) -> Case:
     """It stays inside the target's preconditions."""
     case = draw_setup(target, recipe, choices)
+    reach = draw_reach(target, _blank(target, recipe), case, recipe.fixed, choices)
+    case = reach.case if reach else case
     history = History.empty(case.build_model(), case.context)
     moves = MoveList(history, target.capabilities(history.model, case.context), recipe.strict)
+    if reach:
+        moves.go_far(reach, choices)
+        return replace(case, ops=tuple(moves.ops))
     # Swarm testing: a case with only some kinds of edit piles them up, and gets where an even mix does not.
     swarm = [move for move, weight in EDITS if not choices.one_in(2) for _ in range(weight)]
     choices.repeat(recipe.length, lambda each: moves.draw(each, swarm))
@@ -31,7 +38,7 @@ def draw_case(target: Target, recipe: Recipe, choices: Choices) -> Case:
 
 def draw_setup(target: Target, recipe: Recipe, choices: Choices) -> Case:
     """The model and the options, with no operations."""
-    blank = replace(blank_case(target, recipe.arch, recipe.fixed), strict=recipe.strict, self_replay=recipe.self_replay)
+    blank = _blank(target, recipe)
     drawn = {
         name: choices.pick(values[1:])
         for name, values in hparam_draws(blank.build_model()).items()
@@ -54,6 +61,10 @@ def draw_setup(target: Target, recipe: Recipe, choices: Choices) -> Case:
         return case  # the drawn values do not suit the given ones
 
 
+def _blank(target: Target, recipe: Recipe) -> Case:
+    return replace(blank_case(target, recipe.arch, recipe.fixed), strict=recipe.strict, self_replay=recipe.self_replay)
+
+
 class MoveList:
     """Operations that follow on from a history."""
 
@@ -66,11 +77,41 @@ class MoveList:
         # As likely as a pick from `edits`, but it keeps its meaning while Hypothesis shrinks the choice of those.
         if choices.below(5) >= 2 and edits and self._history.live():
             move = pick if (pick := choices.pick(ALL_EDITS)) in edits else choices.pick(edits)
-        for op in move(Workloads(self._history, choices)):
+        self._offer(move(Workloads(self._history, choices)))
+
+    def go_far(self, reach: Reach, choices: Choices) -> None:
+        """The opening, and then a tour of the edits. One that would undo most of the opening waits for the end."""
+        self._offer(reach.opening(Openings(self._history, choices, reach.scale)))
+        extent, later = self._extent(), []
+        for move in choices.shuffled([*TOUR, *(choices.pick(ALL_EDITS) for _ in range(3))]):
+            history, n_ops = self._history, len(self.ops)
+            self._edit_and_look(move, choices, reach.scale)
+            if any(2 * now < then for now, then in zip(self._extent(), extent, strict=True)):
+                self._history, self.ops[n_ops:] = history, []
+                later.append(move)
+        for move in later:
+            self._edit_and_look(move, choices, reach.scale)
+        if len(self._history.live()) > FEW:  # and it saves probing each
+            self._offer([SeqKeep(self._history.live()[-1])])
+
+    def _edit_and_look(self, move: Move, choices: Choices, scale: Scale) -> None:
+        ops = move(Workloads(self._history, choices, scale))
+        self._offer(ops)
+        edited = [seq for seq in ops[-1].ids() if 0 <= seq < len(self._history.seqs)][-FEW:] if ops else []
+        self._offer(Workloads(self._history, choices, scale).look(edited or self._history.live()[-1:]))
+
+    def _extent(self) -> tuple[int, int, int]:
+        seqs = self._history.seqs
+        return max(len(s.entries) for s in seqs), max(s.next_pos for s in seqs), max(len(self._history.live()) - FEW, 0)
+
+    def _offer(self, ops: Sequence[Op]) -> None:
+        """Take those that may be sent."""
+        for op in ops:
             if isinstance(op, Load) and op.slot not in self._history.slots:
                 continue
             verdict = judge(self._history, op)
-            overworn = any(sequence.n_shifts > MOST_SHIFTS for sequence in verdict.after.seqs)
+            rounds = self._history.options.cache_type != "f32"
+            overworn = rounds and any(sequence.n_shifts > MOST_SHIFTS for sequence in verdict.after.seqs)
             if overworn or self._capabilities.objection(self._history, op, verdict, strict=self._strict):
                 continue
             self.ops.append(op)

@@ -1,19 +1,34 @@
 """Choosing the next operations from the history, so that they hit live positions and edges."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.ops import Clear, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.generate.choices import Choices
 from kvcheck.oracle.contract import room
 from kvcheck.oracle.history import History
 
+FEW = 4
+"""Sequences. A move forks to no more."""
+
+
+class Scale(NamedTuple):
+    """How far the moves of a far case go."""
+
+    position: int
+    """The most for a first position, a shift or a divisor."""
+
 
 class Moves:
     """Each public method makes one operation, with any that must come just before it."""
 
-    def __init__(self, history: History, choices: Choices) -> None:
+    def __init__(self, history: History, choices: Choices, scale: Scale | None = None) -> None:
         self._history = history
         self._choices = choices
-        self._seq = choices.pick(history.live() or [0])
+        self._is_far, self._scale = scale is not None, scale or Scale(0)
+        longest = max(len(sequence.entries) for sequence in history.seqs) if scale else 0
+        self._seq = self._among([seq for seq in history.live() if 2 * len(history.seqs[seq].entries) > longest] or [0])
         """The live sequence that the move is about."""
         self._positions = [entry.pos for entry in history.seqs[self._seq].entries] or [0]
 
@@ -26,6 +41,10 @@ class Moves:
         return [
             Decode(feeds, choices.pick(("all",) * 12 + ("last", "last", "none")), len(feeds) > 1 and choices.one_in(2))
         ]
+
+    def look(self, seqs: Sequence[int]) -> list[Op]:
+        """A token or two for each, which shows what an edit has left them."""
+        return [self._decode(seq, 1 + self._choices.below(2)) for seq in seqs]
 
     def fill(self) -> list[Op]:
         """Up to the capacity, or just short of it, or just past it."""
@@ -57,8 +76,10 @@ class Moves:
 
     def shift(self) -> list[Op]:
         choices, positions = self._choices, self._positions
-        i = positions.index(choices.pick(positions))
+        i = 0 if self._is_far and choices.one_in(2) else positions.index(choices.pick(positions))
         gap = positions[i] - (positions[i - 1] + 1 if i else 0)
+        if self._scale.position and not choices.one_in(4):
+            return [SeqAdd(self._seq, self._far_delta(gap), positions[i] if i else None)]
         if i and choices.one_in(5):  # the head, instead of the tail
             return [SeqAdd(self._seq, choices.pick((gap or 1, 1, -positions[0] or 1)), None, positions[i])]
         delta = choices.pick((1, -gap or 2, -gap or 3, -1, -gap - 1, 7, 40))
@@ -67,6 +88,7 @@ class Moves:
     def divide(self) -> list[Op]:
         p1 = None if self._choices.one_in(2) else self._edge()
         d = self._choices.pick((2, 2, 2, 3, 4, 1))
+        d = self._far(self._scale.position) if self._scale.position and self._choices.one_in(2) else d
         return [SeqDiv(self._seq, d, self._edge() if self._choices.one_in(5) else None, p1)]
 
     def save(self) -> list[Op]:
@@ -113,10 +135,31 @@ class Moves:
         return choices.pick(mistakes)
 
     def _any_seq(self) -> int:
-        return self._choices.below(len(self._history.seqs))
+        return self._among(range(len(self._history.seqs)))
 
     def _other(self) -> int:
-        return self._choices.pick([seq for seq in range(len(self._history.seqs)) if seq != self._seq] or [self._seq])
+        return self._among([seq for seq in range(len(self._history.seqs)) if seq != self._seq] or [self._seq])
+
+    def _among(self, seqs: Sequence[int]) -> int:
+        """Of many, the last is the likeliest."""
+        if len(seqs) <= FEW:
+            return self._choices.pick(seqs)
+        return seqs[self._choices.pick((0, -1, -1, self._choices.size(1, len(seqs) - 1)))]
+
+    def _few_seqs(self) -> list[int]:
+        """All, unless they are many."""
+        seqs = range(len(self._history.seqs))
+        return list(seqs) if len(seqs) <= FEW else sorted({self._seq, *(self._any_seq() for _ in range(FEW - 1))})
+
+    def _far(self, most: int) -> int:
+        return self._choices.size(max(most // 2 if self._choices.below(3) else 1, 1), max(most, 1))
+
+    def _far_delta(self, gap: int) -> int:
+        """Down into the gap, or up as far as the scale and the model allow."""
+        headroom = min(self._scale.position, self._history.model.memory_spec.n_positions - self._positions[-1] - 64)
+        if gap > 1 and (headroom < gap // 2 or self._choices.one_in(2)):
+            return -self._choices.pick((gap, self._far(gap)))
+        return self._far(headroom)
 
     def _decode(self, seq: int, n: int) -> Decode:
         return Decode((self._feed((seq,), n)._replace(start=None),))
@@ -124,6 +167,7 @@ class Moves:
     def _feed(self, seqs: tuple[int, ...], n: int | None = None) -> Feed:
         free = n is None and not any(self._history.seqs[seq].entries for seq in seqs)
         start = self._choices.pick((1, 5, 250)) if free and self._choices.one_in(6) else None
+        start = self._far(self._scale.position) if free and self._scale.position and self._choices.one_in(2) else start
         return Feed(seqs, self._choices.tokens(n or self._length(), self._history.model.n_vocab), start)
 
     def _length(self) -> int:

@@ -23,7 +23,7 @@ class Workloads(Moves):
         return [self._decode(self._seq, n), SeqRm(self._seq, end + self._choices.below(n)), self._decode(self._seq, 1)]
 
     def beam(self) -> list[Op]:
-        seqs = range(len(self._history.seqs))
+        seqs = self._few_seqs()
         forks = [SeqCp(self._seq, seq) for seq in seqs if seq != self._seq]
         return [*forks, Decode(tuple(self._feed((seq,), 1) for seq in seqs)), SeqCp(self._any_seq(), self._any_seq())]
 
@@ -35,13 +35,17 @@ class Workloads(Moves):
             return [*self.shift(), *swap]
         return [*swap, SeqRm(dst, sequence.next_pos - sequence.rewindable)] if sequence.rewindable else swap
 
+    def checkpoint(self) -> list[Op]:
+        """Save everything, go on, and come back."""
+        return [Save(None), self._decode(self._seq, 2), Load(None)]
+
     def self_extend(self) -> list[Op]:
         end = self._choices.pick(self._positions) + 1
         return [SeqDiv(self._seq, 2, None, end), SeqAdd(self._seq, (end - 1) // 2 + 1 - end, end)]
 
     def parallel_samples(self) -> list[Op]:
         """Fork to some or all sequences and shift one of them, perhaps while an earlier shift is pending."""
-        others = [seq for seq in range(len(self._history.seqs)) if seq != self._seq]
+        others = [seq for seq in self._few_seqs() if seq != self._seq]
         others = others[:1] if self._choices.one_in(3) else others
         pending = self.shift() if self._choices.one_in(2) else []
         shift = SeqAdd(
@@ -117,4 +121,10 @@ EDITS: tuple[tuple[Move, int], ...] = (
     (Workloads.brim, 2),
 )
 """Every move but a plain decode, with its weight."""
+TOUR: tuple[Move, ...] = (
+    *(Moves.remove, Moves.copy, Moves.shift, Moves.shift, Moves.shift, Moves.share, Moves.keep, Moves.divide),
+    *(Workloads.context_shift, Workloads.prompt_reuse, Workloads.speculate, Workloads.parallel_samples),
+    *(Workloads.swap_slot, Workloads.swap_slot, Workloads.checkpoint),
+)
+"""What every far case meets."""
 ALL_EDITS = tuple(move for move, weight in EDITS for _ in range(weight))

@@ -7,13 +7,13 @@ import numpy as np
 
 from kvcheck.models.catalogue import is_trained
 from kvcheck.oracle.history import History, Sequence
-from kvengine.ext import HostArray
+from kvengine.ext import HostArray, Rope
 
 ROUNDING = {"f32": 2e-5, "f16": 1e-2, "q8_0": 1e-1}
 TRAINED = {"f32": 1e-3, "f16": 3e-2, "q8_0": 5e-1}
 """The ceilings for a model from a file. Trained weights have outliers, which amplify a few rows' rounding."""
 MOST_SHIFTS = 8
-"""Each shift re-rounds the keys. The fuzzer stops shifting a sequence after this many."""
+"""Each shift re-rounds the keys. The fuzzer stops shifting a sequence after this many, unless they are float32."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Arithmetic:
     """Whether to allow for trained weights, without measuring what they need."""
     half_sums: bool = False
     """Whether attention adds up its values in half precision, so that the error grows with the root of their number."""
+    exact_halves: bool = False
+    """Whether a frequency that is a power of two comes out exactly, and with it every float32 angle."""
 
 
 def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic, *, tame: bool = False) -> float:
@@ -39,9 +41,14 @@ def tolerance(history: History, sequence: Sequence, arithmetic: Arithmetic, *, t
     allowed = max(allowed, ROUNDING[getattr(history.model, "rounding", "f32")])  # of a model with narrow weights
     if arithmetic.half_sums and attention and sequence.entries:
         allowed = max(allowed, table["f16"] * math.sqrt(sequence.entries[-1].record.depth / 32))
-    if arithmetic.f32_angles and any(spec.rope for spec in attention):
+    ropes = [spec.rope for spec in attention if spec.rope] if arithmetic.f32_angles else []
+    if ropes and not (arithmetic.exact_halves and sequence.peak <= 2**24 and all(map(_only_halves, ropes))):
         allowed += sequence.peak * 2.0**-22
     return allowed
+
+
+def _only_halves(rope: Rope) -> bool:
+    return all(math.frexp(frequency)[0] in (0, 0.5) for frequency in rope.frequencies)
 
 
 def relative_errors(got: HostArray, wanted: HostArray) -> HostArray:

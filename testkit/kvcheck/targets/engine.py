@@ -11,6 +11,8 @@ from kvcheck.targets.protocol import Capabilities
 from kvengine import BackendError, Context, MemoryOptions, Model
 from kvengine.ext import get_backend
 
+LIMITS = {"n_ctx": 2**24, "n_seq_max": 1024, "n_ubatch": 2**16, "n_rollback": 2**12, "position": 2**31 - 2}
+
 
 class EngineTarget:
     name = "engine"
@@ -40,7 +42,7 @@ class EngineTarget:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
-        return Capabilities(options=menu, shares_arithmetic=True)
+        return Capabilities(options=menu, limits=LIMITS, shares_arithmetic=True)
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         if not isinstance(model, Model):

@@ -37,6 +37,8 @@ class Capabilities:
     """The operations that the session has, by their names in a case file."""
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The values to draw for each context option. Repeat a value to make it likelier. Others keep their defaults."""
+    limits: Mapping[str, int] = field(default_factory=dict)
+    """The most that a few far cases may set each option to, and a `position`. Without any, all cases stay small."""
     hparams: Mapping[str, Any] = field(default_factory=dict)
     """Hyperparameters that the engine hard-codes. Tiny models are built with these values."""
     preconditions: Sequence[Rule] = ()

@@ -1,0 +1,233 @@
+"""The few cases of a run that go far in one direction. Each reaches its size, and then meets every kind of edit there.
+
+They come at fixed turns, so that no run of 100 cases misses one by chance. The dearest come last.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.decode import Decode, Feed
+from kvcheck.cases.ops import Load, Op, Save, SeqAdd, SeqCp, SeqRm
+from kvcheck.generate.choices import Choices
+from kvcheck.generate.moves import Scale
+from kvcheck.generate.workloads import Workloads
+from kvcheck.models.catalogue import hparam_draws, is_trained
+from kvcheck.oracle.contract import room
+from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck.targets.protocol import Target
+from kvcheck.targets.setup import option_draws
+from kvengine import EngineError, Model
+from kvengine.ext import Architecture, HParams, Source
+
+_SPARE = 160
+"""Cells for each sequence beyond those of the opening."""
+_MOST_IN_A_TABLE = 8192
+"""Of positions, for a model that learns one vector for each."""
+_MOST_WHERE_DEAR = 64
+"""The largest size for a model from a file, and for self-replay."""
+_SHARPEST = {"cache_type": "f32", "flash_attn": False}
+"""One wrong token among thousands moves the logits less than half precision does."""
+
+
+class Openings(Workloads):
+    """Each public method takes an empty memory as far as the size."""
+
+    def far_start(self, size: int) -> list[Op]:
+        """Just below the position, so that the first tokens cross it."""
+        start = max(self._scale.position - self._choices.below(6), 0)
+        return [Decode((self._feed((self._any_seq(),), 6)._replace(start=start),))]
+
+    def prompt(self, size: int) -> list[Op]:
+        seq = self._any_seq()
+        size = max(min(size, self._scale.position, room(self._history, [seq])), 1)
+        return [Decode((self._feed((seq,), size)._replace(start=None),), self._choices.pick(("all", "all", "last")))]
+
+    def batches(self, size: int) -> list[Op]:
+        """Kernels work in chunks: batches that end at a chunk's edge, and on either side of it."""
+        seq, other = self._seq, self._other()
+        lengths = [size, *(size // 2**i + near for i in (1, 2, 3) for near in (0, 1))]
+        ops: list[Op] = [self._decode(self._choices.pick((seq, other)), n) for n in self._choices.shuffled(lengths)]
+        return [*ops, Decode(tuple(self._feed((each,), size // 2)._replace(start=None) for each in {seq, other}))]
+
+    def wrap(self, size: int) -> list[Op]:
+        """Through a window of this size, and on until its cache has had to evict."""
+        options = self._history.options
+        n_cells = (size + options.n_rollback) * (options.n_seq_max if options.kv_unified else 1) + options.n_ubatch
+        return [self._decode(self._seq, size - 1), self._decode(self._seq, 2), self._decode(self._seq, n_cells - size)]
+
+    def rewinds(self, size: int) -> list[Op]:
+        """As deep as was promised, and less deep; also after a save and a load."""
+        seq, depth = self._seq, self._history.options.n_rollback
+        ops: list[Op] = [self._decode(seq, 3)]
+        for back in (depth, depth, depth - 1, self._choices.size(1, max(depth, 1))):
+            swap = [Save(seq), SeqRm(seq), Load(seq)] if len(ops) == 1 else []
+            ops += [self._decode(seq, max(back, 1)), *swap, SeqRm(seq, 3), self._decode(seq, 1), SeqRm(seq, 3)]
+        return [*ops, self._decode(seq, max(depth, 1))]
+
+    def high_ids(self, size: int) -> list[Op]:
+        """With a low id beside them, which a narrow or wrapped one would meet."""
+        last = len(self._history.seqs) - 1
+        return [self._decode(seq, 3) for seq in sorted({0, last // 2, last})]
+
+    def forks(self, size: int) -> list[Op]:
+        others = range(1, len(self._history.seqs))
+        return [self._decode(0, 5), *(SeqCp(0, seq) for seq in others), *self._step_all()]
+
+    def crowd(self, size: int) -> list[Op]:
+        everyone = tuple(range(len(self._history.seqs)))
+        return [Decode((self._feed(everyone, 4)._replace(start=None),)), *self._step_all()]
+
+    def _step_all(self) -> list[Op]:
+        """A token for each sequence. Then the first leaves and returns, and must not be given cells that are in use."""
+        tokens = self._choices.tokens(len(self._history.seqs), self._history.model.n_vocab)
+        step = Decode(tuple(Feed((seq,), (token,)) for seq, token in enumerate(tokens)))
+        return [step, SeqRm(0), self._decode(0, 6), self._decode(len(tokens) - 1, 1)]
+
+    def generation(self, size: int) -> list[Op]:
+        """Token by token."""
+        return [self._decode(self._seq, 1) for _ in range(5)] * (size // 5 + 1)
+
+    def nudges(self, size: int) -> list[Op]:
+        """Shifts, with no decode between them."""
+        return [self._decode(self._seq, 6), *[SeqAdd(self._seq, 1, self._choices.pick((None, 3)))] * size]
+
+    def rounds(self, size: int) -> list[Op]:
+        """A server's day: it slides a conversation's context, forks it for a request, and swaps it out and in."""
+        seq, other, keep = self._seq, self._other(), self._choices.below(3)
+        slide = [self._decode(seq, 2), SeqRm(seq, keep, keep + 2), SeqAdd(seq, -2, keep + 2)]
+        fork = [SeqCp(seq, other), SeqRm(other)] if other != seq else []
+        return [self._decode(seq, 12), *[*slide, *fork, Save(seq), Load(seq)] * size]
+
+
+class Direction(NamedTuple):
+    opening: Callable[[Openings, int], list[Op]]
+    settings: Callable[[int, Choices], Mapping[str, Any]]
+    """For a size: the options and hyperparameters that it takes, and the `position` that edits go to."""
+    needs: tuple[str, ...] = ("n_ctx",)
+    """Those of them without which it goes nowhere."""
+
+
+def _room(n_tokens: int, n_seq: int = 2) -> dict[str, Any]:
+    return {"n_ctx": n_seq * (n_tokens + _SPARE), "n_seq_max": n_seq}
+
+
+def _long(n_tokens: int, n_ubatch: int) -> dict[str, Any]:
+    return {**_room(n_tokens), "n_ubatch": n_ubatch, "position": n_tokens, "poison": False}
+
+
+def _many(n_seq: int, n_tokens: int) -> dict[str, Any]:
+    return {"n_ctx": n_seq * n_tokens, "n_seq_max": n_seq, "n_ubatch": 512, "poison": False}
+
+
+_SEQUENCES = ("n_seq_max", "n_ctx")
+POSITION = Direction(Openings.far_start, lambda size, _: {**_room(0), "position": size}, ("position",))
+PROMPT = Direction(Openings.prompt, lambda size, choices: _long(size, choices.size(64, min(size, 1024))))
+BATCHES = Direction(Openings.batches, lambda size, choices: _long(4 * size, size * choices.pick((1, 2))))
+WINDOW = Direction(
+    Openings.wrap, lambda size, choices: {**_long(3 * size, choices.size(16, 64)), "window": size}, ("window",)
+)
+REWIND = Direction(
+    Openings.rewinds, lambda size, choices: {**_long(size, choices.size(8, 512)), "n_rollback": size}, ("n_rollback",)
+)
+IDS = Direction(Openings.high_ids, lambda size, _: _many(size, 128), _SEQUENCES)
+STREAMS = Direction(Openings.high_ids, lambda size, _: {**_many(size, 512), "kv_unified": False}, _SEQUENCES)
+FORKS = Direction(Openings.forks, lambda size, _: {**_many(size, 32), "kv_unified": True}, _SEQUENCES)
+CROWD = Direction(Openings.crowd, lambda size, _: {**_many(size, 16), "kv_unified": True}, _SEQUENCES)
+GENERATION = Direction(Openings.generation, lambda size, _: {**_room(size), "poison": False})
+NUDGES = Direction(Openings.nudges, lambda size, _: _room(0))
+ROUNDS = Direction(Openings.rounds, lambda size, _: {"n_ctx": 96, "n_seq_max": 2, "poison": False})
+
+_TURNS: Mapping[int, tuple[Direction, int, int]] = {
+    12: (POSITION, 2**15, 2**17),
+    17: (FORKS, 5, 17),
+    20: (BATCHES, 32, 64),
+    23: (REWIND, 5, 17),
+    42: (POSITION, 2**31, 2**31),
+    45: (IDS, 257, 1024),
+    48: (PROMPT, 255, 1025),
+    51: (POSITION, 2**7, 2**12),
+    54: (WINDOW, 257, 513),
+    57: (NUDGES, 257, 300),
+    60: (FORKS, 33, 65),
+    63: (POSITION, 2**20, 2**24),
+    66: (STREAMS, 130, 256),
+    69: (REWIND, 33, 257),
+    72: (BATCHES, 256, 256),
+    75: (POSITION, 2**16 + 1, 2**18),
+    81: (CROWD, 257, 260),
+    84: (POSITION, 2**24, 2**30),
+    87: (GENERATION, 257, 300),
+    92: (ROUNDS, 65, 130),
+    97: (PROMPT, 4097, 4200),
+}
+"""The cases of each hundred that go far, with the least and the most size."""
+
+
+class Reach(NamedTuple):
+    """How far one case goes."""
+
+    case: Case
+    """With the settings that it takes."""
+    scale: Scale
+    opening: Callable[[Openings], list[Op]]
+
+
+def draw_reach(target: Target, blank: Case, usual: Case, fixed: Collection[str], choices: Choices) -> Reach | None:
+    """None if it is the turn of a small case, or the target cannot go that way. `usual` has the drawn options."""
+    model = blank.build_model()
+    capabilities, menu = target.capabilities(model, blank.context), option_draws(target, model)
+    if not capabilities.limits or choices.turn() % 100 not in _TURNS:
+        return None
+    direction, least, most = _TURNS[choices.turn() % 100]
+    tiny = model if isinstance(model, Model) and not is_trained(model) else None
+    possible = {*capabilities.limits, *menu, *(hparam_draws(model) if tiny else ())} - {*fixed, *blank.model}
+    if not possible.issuperset(direction.needs) or (most > _MOST_WHERE_DEAR and (blank.self_replay or not tiny)):
+        return None
+    size = choices.size(least, most)
+    wanted = {**_SHARPEST, **direction.settings(size, choices)}
+    options = {
+        name: min(value, capabilities.limits.get(name, max(menu[name]))) if type(value) is int else value
+        for name, value in wanted.items()
+        if name in menu and name not in fixed and (type(value) is int or value in menu[name])
+    }
+    position = min(wanted.get("position", 0), capabilities.limits.get("position", _MOST_IN_A_TABLE))
+    hparams = _hparams(tiny, blank.model, wanted, capabilities.arithmetic) if tiny else {}
+    try:
+        case = replace(blank, model={**hparams, **blank.model}, context=replace(usual.context, **options))
+        position = min(position, case.build_model().memory_spec.n_positions - _SPARE)
+    except EngineError:  # these values do not suit the given ones
+        return None
+    return Reach(case, Scale(max(position, 0)), lambda openings: direction.opening(openings, size))
+
+
+def _hparams(model: Model, given: Collection[str], wanted: Mapping[str, Any], arithmetic: Arithmetic) -> dict[str, Any]:
+    hparams, spec = {name: wanted[name] for name in hparam_draws(model) if name in wanted}, model.memory_spec
+    if (fewer := _two_layers(model.architecture, model.hparams)).keys().isdisjoint(given):
+        hparams |= fewer
+    if spec.n_positions < _MOST_IN_A_TABLE and "position" in wanted:
+        hparams["n_ctx_train"] = _MOST_IN_A_TABLE
+    if arithmetic.exact_halves and (ropes := [layer.rope for layer in spec.attention if layer.rope]):
+        # With this base each frequency is half the one before, and float32 holds the angles exactly.
+        bases = [name for name in vars(model.hparams) if name.endswith("rope_base")]
+        hparams |= dict.fromkeys(bases, 2 ** max(len(rope.frequencies) for rope in ropes))
+    return hparams
+
+
+@functools.lru_cache(maxsize=64)
+def _two_layers(architecture: Architecture[Any], usual: HParams) -> Mapping[str, Any]:
+    """Hyperparameters for a cheaper model with the same kinds of layer, if one of the drawn values gives that."""
+
+    def kinds(hparams: HParams) -> set[object]:
+        spec = architecture.create_memory(hparams)
+        return {*((a.window, a.rope, a.source) for a in spec.attention), *((s.name, s.shape) for s in spec.states)}
+
+    for name, values in type(usual).draws().items() if usual.n_layer > 2 else ():
+        for change in ({name: value, "n_layer": 2} for value in values[1:]):
+            with contextlib.suppress(EngineError):
+                if kinds(architecture.load_hparams(Source(change))) == kinds(usual):
+                    return change
+    return {}
