@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvcheck.cases import request_shortcuts, shortcuts
+from kvcheck.cases import request_shortcuts, shortcuts, thresholds
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import OPS
 from kvcheck.cases.outcome import Outcome
@@ -83,7 +83,8 @@ MEMORY = Level(
     survey=_survey_memory,
     draw=draw_case,
     run=memory.run_memory_case,
-    shortcuts=(shortcuts.without_detours, shortcuts.fewer_tokens, shortcuts.merged_decodes),
+    openers=(thresholds.fewer_repeats, thresholds.shorter_prompts, thresholds.smaller_crowds),
+    shortcuts=(shortcuts.without_detours, shortcuts.fewer_tokens, shortcuts.merged_decodes, thresholds.lower_numbers),
     with_settings=with_settings,
     pictures=pictures,
     hidden_faults=hidden_faults,

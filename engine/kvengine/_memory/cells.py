@@ -61,7 +61,7 @@ class Cells:
             self.assign(seq, without_first(self.of[seq], n))
 
     def first_held(self, seq: int) -> int:
-        return int((self.of[seq] == GONE).sum())
+        return int(np.count_nonzero(self.of[seq] == GONE))
 
     def save(self, seqs: Sequence[int], tensors: Iterable[Storage]) -> tuple[HostArray, dict[str, HostArray]]:
         """The cells that the sequences hold, each once; and their contents, with each sequence's `rows` in them."""

@@ -49,8 +49,10 @@ class Memory:
         """The lowest position from which nothing has been evicted, or -1 if the sequence is empty."""
         seq = self._ledger.seq(seq)
         positions = self._ledger.timelines[seq].positions
+        if not positions:
+            return -1
         first = max((part.first_held(seq) for part in self._ledger.parts), default=0)
-        return positions[min(first, len(positions) - 1)] if positions else -1
+        return positions[min(first, len(positions) - 1)]
 
     def seq_pos_max(self, seq: int) -> int:
         """The highest position, or -1 if the sequence is empty."""

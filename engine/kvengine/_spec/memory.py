@@ -1,5 +1,6 @@
 """What each layer remembers. The engine composes its memory from this, and the oracle reads the same."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -80,7 +81,7 @@ class MemorySpec:
                     "have keys of its own and have the same window"
                 )
 
-    @property
+    @functools.cached_property
     def windows(self) -> tuple[Window, ...]:
         return tuple(dict.fromkeys(spec.window for spec in self.attention if spec.window))
 

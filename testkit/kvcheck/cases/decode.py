@@ -6,12 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 
+from kvcheck.cases.compact import id_range
 from kvcheck.cases.fields import Flag, Number, NumberOrNull, Table, Text, read_fields, read_table, read_value
 from kvcheck.cases.operation import Batching, Operation
 from kvcheck.errors import CaseError
 
 _Tokens = Annotated[tuple[Number, ...], msgspec.Meta(min_length=1), "a list of one or more whole numbers of 32 bits"]
 _Logits = Annotated[Literal["all", "last", "none"], '"all", "last" or "none"']
+_MOST_SINGLY = 512
+"""Of a longer prompt, only the end is ever sent token by token: each step costs as much as the sequence is long."""
 
 
 class Feed(NamedTuple):
@@ -68,7 +71,7 @@ class Decode(Operation):
 
     def __str__(self) -> str:
         feeds = "; ".join(
-            f"seq={','.join(map(str, seqs))} {list(tokens) if len(tokens) <= 6 else f'{len(tokens)} tokens'}"
+            f"seq={id_range(','.join(map(str, seqs)))} {list(tokens) if len(tokens) <= 6 else f'{len(tokens)} tokens'}"
             + f" from {start}" * (start is not None)
             for seqs, tokens, start in self.feeds
         )
@@ -96,7 +99,7 @@ class Decode(Operation):
         return (
             sum(len(feed.tokens) * len(feed.seqs) + (feed.start is not None) for feed in self.feeds),
             self.logits != "all" or self.interleave,
-            sum(self.ids()),
+            sum(self.ids()) + sum(abs(feed.start or 0) for feed in self.feeds),
             sum(token != i for feed in self.feeds for i, token in enumerate(feed.tokens, 1)),
         )
 
@@ -110,6 +113,10 @@ class Decode(Operation):
             yield from (Decode((feed,), self.logits) for feed in self.feeds)
         elif not self._disjoint() and len(self.feeds) > 1:
             yield from (single for feed in self.feeds for single in Decode((feed,), self.logits).unbatched(batching))
+        elif len(self.feeds) == 1 and len((feed := self.feeds[0]).tokens) > _MOST_SINGLY:
+            head, tail = feed._replace(tokens=feed.tokens[:-32]), Feed(feed.seqs, feed.tokens[-32:])
+            yield Decode((head,), "none")
+            yield from Decode((tail,), self.logits).unbatched(batching)
         else:
             for j in range(max(len(feed.tokens) for feed in self.feeds)):
                 going = [(i, feed) for i, feed in enumerate(self.feeds) if j < len(feed.tokens)]

@@ -1,9 +1,10 @@
 """Case files: JSON that a person can type."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from kvcheck.cases.case import OPTION_NAMES, PATH_SETTINGS, Case, ContextOptions, ServerOptions, first_mistake
+from kvcheck.cases.compact import Count, Unpacker, packed, repeats
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.fields import Flag, Table, Text, lower_keys, read_fields, read_table
 from kvcheck.cases.operation import KINDS, Operation
@@ -41,6 +43,12 @@ class _File:
     strict: Flag = False
 
 
+@dataclass(frozen=True)
+class _Repeat:
+    repeat: Count
+    ops: Annotated[list[Any], "a list of operations"]
+
+
 def save_case(case: Case, path: str | os.PathLike[str]) -> None:
     with staged(Path(path)) as draft:
         draft.write_text(format_case(case), encoding="utf-8")
@@ -57,8 +65,13 @@ def load_case(path: str | os.PathLike[str], *, lib: str | os.PathLike[str] | Non
 def format_case(case: Case) -> str:
     """The file's text, with one operation a line."""
     data = case_to_json(case)
-    ops = ",\n".join(f"  {json.dumps(op)}" for op in data.pop("ops"))
+    ops = ",\n".join(itertools.starmap(_lines, repeats(data.pop("ops"))))
     return json.dumps(data)[:-1] + f',\n "ops": [\n{ops}]}}\n'
+
+
+def _lines(block: Sequence[Any], times: int) -> str:
+    lines = ",\n    ".join(json.dumps(packed(op)) for op in block)
+    return f"  {lines}" if times == 1 else f'  {{"repeat": {times}, "ops": [\n    {lines}]}}'
 
 
 def parse_case(text: str, *, lib: str | os.PathLike[str] | None = None) -> Case:
@@ -124,7 +137,7 @@ def _case(data: Any) -> Case:
     file = read_fields(_File, data, "the case")
     if "arch" in file.model:
         raise CaseError('"arch" belongs beside "model", not inside it')
-    ops = tuple(_operation(number, op) for number, op in enumerate(file.ops, 1))
+    ops = _operations(file.ops)
     if len(serving := {isinstance(op, ServingOp) for op in ops}) > 1:
         raise CaseError("a case has either a server's operations or a memory's, not both")
     kind, names = (ServerOptions, None) if any(serving) else (ContextOptions, OPTION_NAMES)
@@ -132,13 +145,25 @@ def _case(data: Any) -> Case:
     return Case(file.arch, ops, _lower_values(file.model), options, file.self_replay, file.strict)
 
 
-def _operation(number: int, data: Any) -> Operation:
+def _operations(items: Sequence[Any]) -> tuple[Operation, ...]:
+    ops: list[Operation] = []
+    unpacker = Unpacker()
+    for item in items:
+        is_block = isinstance(item, dict) and "repeat" in item and "op" not in item
+        block = read_fields(_Repeat, item, "a block that repeats") if is_block else _Repeat(1, [item])
+        if len(ops) + block.repeat * len(block.ops) > MOST_OPS:
+            raise CaseError(f"a case may have {MOST_OPS:,} operations at most, counting each repeat")
+        ops += [_operation(number, op, unpacker) for number, op in enumerate(block.ops, len(ops) + 1)] * block.repeat
+    return tuple(ops)
+
+
+def _operation(number: int, data: Any, unpacker: Unpacker) -> Operation:
     try:
         if "op" not in (fields := read_table(data, "an operation")):
             raise CaseError('an operation needs the key "op"')
         if (name := str(fields.pop("op")).strip().lower()) not in KINDS:
             raise CaseError(unknown("operation", name, KINDS))
-        return KINDS[name].from_json(fields)
+        return KINDS[name].from_json(unpacker.unpacked(fields))
     except CaseError as error:
         raise CaseError(f"step {number}: {error}") from None
 

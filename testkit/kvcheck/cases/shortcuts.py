@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, renamed, spliced
-from kvcheck.cases.decode import Decode
+from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Load, RangeEdit, Save, SeqCp
 
@@ -23,23 +23,28 @@ def without_detours(case: Case) -> Iterator[Case]:
 
 
 def fewer_tokens(case: Case) -> Iterator[Case]:
-    for i, op in _decodes(case):
-        for j, feed in enumerate(op.feeds):
+    for i, op in decodes(case):
+        for j, feed in enumerate(op.feeds[:8]):
             n = len(feed.tokens)
             variants = [feed._replace(tokens=feed.tokens[:m]) for m in (1, 2, n // 2, n - 8, n - 1) if 0 < m < n]
-            variants += [feed._replace(start=None), *(feed._replace(seqs=(seq,)) for seq in feed.seqs)]
+            variants += [feed._replace(start=None), *(feed._replace(seqs=(seq,)) for seq in feed.seqs[:8])]
             yield spliced(case, i, i + 1, replace(op, feeds=op.feeds[:j] + op.feeds[j + 1 :]))
             for variant in variants:
-                smaller = replace(op, feeds=(*op.feeds[:j], variant, *op.feeds[j + 1 :]))
-                yield spliced(case, i, i + 1, smaller)
-                if lost := n - len(variant.tokens) + (feed.start or 0) - (variant.start or 0):
-                    yield spliced(
-                        case, i, len(case.ops), smaller, *(_lowered(each, lost) for each in case.ops[i + 1 :])
-                    )
+                yield from with_feed(case, i, j, variant)
+
+
+def with_feed(case: Case, i: int, j: int, feed: Feed) -> Iterator[Case]:
+    """In place of feed `j` of step `i`: as it is, and with later ranges following the positions that it loses."""
+    op = case.ops[i]
+    assert isinstance(op, Decode)
+    smaller, old = replace(op, feeds=(*op.feeds[:j], feed, *op.feeds[j + 1 :])), op.feeds[j]
+    yield spliced(case, i, i + 1, smaller)
+    if lost := len(old.tokens) - len(feed.tokens) + (old.start or 0) - (feed.start or 0):
+        yield spliced(case, i, len(case.ops), smaller, *(_lowered(each, lost) for each in case.ops[i + 1 :]))
 
 
 def merged_decodes(case: Case) -> Iterator[Case]:
-    for (i, first), (j, second) in itertools.pairwise(_decodes(case)):
+    for (i, first), (j, second) in itertools.pairwise(decodes(case)):
         feeds = {feed.seqs: feed for feed in first.feeds}
         for feed in second.feeds:
             earlier = feeds.get(feed.seqs)
@@ -47,7 +52,7 @@ def merged_decodes(case: Case) -> Iterator[Case]:
         yield spliced(spliced(case, j, j + 1), i, i + 1, Decode(tuple(feeds.values())))
 
 
-def _decodes(case: Case) -> list[tuple[int, Decode]]:
+def decodes(case: Case) -> list[tuple[int, Decode]]:
     return [(i, op) for i, op in enumerate(case.ops) if isinstance(op, Decode)]
 
 

@@ -135,7 +135,7 @@ def oldest_returning(before: History, op: Operation, after: History) -> dict[int
     """By sequence: the position, before the edit, of the oldest token that it brings back into view."""
     seqs = [(op.src, op.dst)] if isinstance(op, SeqCp) else [(seq, seq) for seq in range(len(before.seqs))]
     found: dict[int, int] = {}
-    for src, dst in seqs if isinstance(op, RangeEdit) else ():
+    for src, dst in [(src, dst) for src, dst in seqs if after.seqs[dst].entries] if isinstance(op, RangeEdit) else ():
         for window in before.model.memory_spec.windows:
             old = before.seqs[src]
             returning = {e.record for e in after.seqs[dst].in_view(window)} - {e.record for e in old.in_view(window)}
@@ -154,5 +154,5 @@ def room(history: History, seqs: list[int] | None = None) -> int:
 
 
 def _has_ties_in_view(history: History) -> bool:
-    views = [s.in_view(window) for window in history.model.memory_spec.windows for s in history.seqs]
+    views = [s.in_view(window) for window in history.model.memory_spec.windows for s in history.seqs if s.entries]
     return any(len({entry.pos for entry in view}) < len(view) for view in views)

@@ -1,5 +1,6 @@
 """A memory too simple to be wrong: a sequence is a list of (record, position), and operations only edit lists."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -61,7 +62,8 @@ class Sequence:
 
     def in_view(self, window: Window) -> tuple[Entry, ...]:
         """What the next token will see through this window."""
-        return tuple(entry for entry in self.entries if sees(window, self.next_pos, entry.pos))
+        query = self.next_pos
+        return self.entries[bisect_left(self.entries, True, key=lambda entry: sees(window, query, entry.pos)) :]
 
 
 def within(pos: int, p0: int | None, p1: int | None) -> bool:

@@ -33,6 +33,7 @@ def _result(result: Result) -> dict[str, Any]:
     return {
         **_keys(result, *names, "n_excused", "untried"),
         **_keys(result.tally, *counts),
+        "extremes": result.tally.extremes._asdict(),
         "why": describe_doubt(result) or (result.findings[0].failure.message if result.findings else None),
         "other_arithmetic": [{"settings": names, "n_cases": n} for names, n in result.other_arithmetic.items()],
     }

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvcheck.cases.outcome import Extremes
 from kvcheck.errors import printable
 from kvcheck.report.contents import Report
 from kvcheck.report.text import describe_entry, describe_known, describe_quirks, describe_scope, worst_error
@@ -52,6 +53,12 @@ def print_report(console: Console, report: Report) -> None:
     for result in results:
         reached.add_row(Text(result.arch), *(str(result.reached.get(state, "-")) for state in report.states))
     console.print(reached)
+    if any(any(result.tally.extremes) for result in results):
+        columns = (Column(name, justify="right", no_wrap=True) for name in Extremes._fields)
+        most = Table(Column("most\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+        for result in results:
+            most.add_row(Text(result.arch), *(f"{value:,}" for value in result.tally.extremes))
+        console.print(most)
     for line in (*describe_known(report), *describe_scope(report)):
         console.out(printable(line))
 

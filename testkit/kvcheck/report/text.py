@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from kvcheck.cases.case import Case
+from kvcheck.cases.compact import repeats
 from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.cases.picture import Picture
 from kvcheck.findings.finding import Finding
@@ -31,13 +32,15 @@ def describe_setup(case: Case) -> str:
 
 def describe_steps(outcome: Outcome) -> list[str]:
     """One line a step. Of the probes, only those up to a failing one are shown."""
-    lines = []
-    for number, step in enumerate(outcome.steps, 1):
-        if not step.probe or outcome.failure:
-            remark = {Status.ACCEPTED: "", Status.FAILED: "  <- fails"}.get(
-                step.status, f"  ({step.status}: {step.note})"
-            )
-            lines.append(f"{'probe' if step.probe else number:>5}  {step.op}{remark}")
+    lines, number = [], 1
+    for block, times in repeats([step for step in outcome.steps if not step.probe or outcome.failure]):
+        for i, step in enumerate(block, number):
+            remarks = {Status.ACCEPTED: "", Status.FAILED: "  <- fails"}
+            remark = remarks.get(step.status, f"  ({step.status}: {step.note})")
+            lines.append(f"{'probe' if step.probe else i:>5}  {step.op}{remark}")
+        if times > 1:
+            lines.append(f"{'':7}... from step {number}, {times} times in all")
+        number += len(block) * times
     return lines
 
 

@@ -53,7 +53,9 @@ def shrink(
 
 def _size(case: Case) -> tuple[int, ...]:
     n_labelled, n_settings = sum(bool(op.label()) for op in case.ops), len(case.model) + len(case.context.changed())
-    return len(case.ops), n_labelled, n_settings, *map(sum, zip(*(op.size() for op in case.ops), strict=True))
+    sizes = map(sum, zip(*(op.size() for op in case.ops), strict=True))
+    settings = (*case.model.values(), *case.context.changed().values())
+    return len(case.ops), n_labelled, n_settings, *sizes, sum(value for value in settings if type(value) is int)
 
 
 def _valid(candidate: Case, case: Case, fixed: Collection[str]) -> bool:

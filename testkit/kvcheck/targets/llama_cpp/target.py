@@ -23,6 +23,7 @@ from kvcheck.targets.protocol import Capabilities
 from kvcheck.targets.setup import suited
 from kvengine import Blueprint, Model
 
+_LIMITS = {"n_ctx": 2**17, "n_seq_max": 256, "n_ubatch": 2048, "n_rollback": 64, "position": 2**31 - 2}
 _MOST_MODELS = 32
 _MOST_HALF_PRECISION_LAYERS = 16
 """A deeper model can magnify half-precision rounding past its tolerance, as the tiny gemma3n does."""
@@ -59,13 +60,14 @@ class LlamaCppTarget:
         if spec.windows:
             menu["swa_full"] = (False, False, True)
         if spec.states:  # llama.cpp ignores it for an architecture that cannot roll back
-            menu["n_rollback"] = (0, 0, 0, 3)
+            menu["n_rollback"] = (0, 0, 1, 3, 3)
         if self.backend == "cuda":
             menu["n_gpu_layers"] = (None, None, 1)
         menu |= {name: (value,) for name, value in getattr(model, "options", {}).items()}
         return Capabilities(
             ops=self._interface.ops,
             options={name: values for name, values in menu.items() if self._interface.has_option(name)},
+            limits=_LIMITS,
             preconditions=PRECONDITIONS,
             quirks=QUIRKS,
             refusals=REFUSALS,
@@ -133,7 +135,7 @@ class LlamaCppTarget:
 def arithmetic_of(model: AnyModel, flash_attn: bool, backend: str) -> Arithmetic:
     # Flash attention accumulates in half precision, and GELU comes from a half-precision table.
     half = (flash_attn and bool(model.memory_spec.attention)) or "gelu" in _op_names(model) or backend == "cuda"
-    return Arithmetic("f16" if half else "f32", f32_angles=True, half_sums=flash_attn)
+    return Arithmetic("f16" if half else "f32", f32_angles=True, half_sums=flash_attn, exact_halves=backend == "cpu")
 
 
 def pins_of(model: AnyModel) -> Mapping[str, Any]:

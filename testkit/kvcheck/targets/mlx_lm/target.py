@@ -10,7 +10,7 @@ from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.targets.mlx_lm.session import GROUP_SIZE, MlxLmSession, dialect_for
 from kvcheck.targets.protocol import Capabilities, Rule
 from kvcheck.targets.scripted.program import Program
-from kvcheck.targets.scripted.rules import OPS, PRECONDITIONS, rewinds_lossy_cache
+from kvcheck.targets.scripted.rules import LIMITS, OPS, PRECONDITIONS, rewinds_lossy_cache
 from kvcheck.targets.scripted.target import MOST_MODELS, ScriptedTarget, load, summary
 
 REQUIRED = {"llama4": {"n_expert_used": 1}}
@@ -42,6 +42,7 @@ class MlxLmTarget(ScriptedTarget):
         return Capabilities(
             ops=OPS,
             options=menu,
+            limits=LIMITS,
             hparams=REQUIRED.get(model.arch, {}),
             preconditions=PRECONDITIONS,
             refusals=REFUSALS,

@@ -9,6 +9,8 @@ from kvcheck.targets.protocol import Rule
 from kvengine import Model
 
 OPS = ("decode", "seq_rm", "seq_cp", "seq_keep", "clear", "save", "load")
+LIMITS = {"n_ctx": 2**14, "n_seq_max": 65, "n_ubatch": 1024, "n_rollback": 256}
+"""Neither library has any. These keep a padded batch small."""
 
 
 def rewinds_lossy_cache(history: History, op: Operation, verdict: Verdict) -> bool:

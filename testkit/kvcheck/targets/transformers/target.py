@@ -11,7 +11,7 @@ from kvcheck.oracle.contract import Verdict
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.targets.protocol import Capabilities, Rule
-from kvcheck.targets.scripted.rules import OPS, PRECONDITIONS, rewinds_lossy_cache
+from kvcheck.targets.scripted.rules import LIMITS, OPS, PRECONDITIONS, rewinds_lossy_cache
 from kvcheck.targets.scripted.target import ScriptedTarget
 from kvcheck.targets.transformers.loading import loaded
 from kvcheck.targets.transformers.session import TransformersSession
@@ -58,10 +58,11 @@ class TransformersTarget(ScriptedTarget):
         if spec.kind == "iswa":
             menu["swa_full"] = (False, False, False, True)
         menu["n_rollback"] = (0, 0, 0, 4) if spec.kind == "kv" else (0, 0, 1, 2, 4, 8)
-        arithmetic = Arithmetic(f32_angles=True)
+        arithmetic = Arithmetic(f32_angles=True, exact_halves=True)
         return Capabilities(
             ops=OPS,
             options=menu,
+            limits=LIMITS,
             preconditions=PRECONDITIONS,
             quirks=QUIRKS if any(layer.slopes for layer in spec.attention) else (),
             refusals=REFUSALS,
