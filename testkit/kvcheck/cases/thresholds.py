@@ -75,7 +75,7 @@ def lower_numbers(case: Case) -> Iterator[Case]:
         value, usual = getattr(case.context, option.name), option.default
         for n in lesser(value) if type(value) is int and type(usual) is int and value > max(usual, 4) else ():
             with contextlib.suppress(EngineError):
-                yield replace(case, context=replace(case.context, **{option.name: n}))
+                yield replace(case, context=ContextOptions(**case.context.changed() | {option.name: n}))
 
 
 def _if_large(value: object) -> list[int]:

@@ -64,7 +64,7 @@ class Openings(Workloads):
         seq, depth = self._seq, self._history.options.n_rollback
         ops: list[Op] = [self._decode(seq, 3)]
         for back in (depth, depth, depth - 1, self._choices.size(1, max(depth, 1))):
-            swap = [Save(seq), SeqRm(seq), Load(seq)] if len(ops) == 1 else []
+            swap: list[Op] = [Save(seq), SeqRm(seq), Load(seq)] if len(ops) == 1 else []
             ops += [self._decode(seq, max(back, 1)), *swap, SeqRm(seq, 3), self._decode(seq, 1), SeqRm(seq, 3)]
         return [*ops, self._decode(seq, max(depth, 1))]
 
@@ -89,7 +89,8 @@ class Openings(Workloads):
 
     def generation(self, size: int) -> list[Op]:
         """Token by token."""
-        return [self._decode(self._seq, 1) for _ in range(5)] * (size // 5 + 1)
+        steps: list[Op] = [self._decode(self._seq, 1) for _ in range(5)]
+        return steps * (size // 5 + 1)
 
     def nudges(self, size: int) -> list[Op]:
         """Shifts, with no decode between them."""
@@ -98,9 +99,10 @@ class Openings(Workloads):
     def rounds(self, size: int) -> list[Op]:
         """A server's day: it slides a conversation's context, forks it for a request, and swaps it out and in."""
         seq, other, keep = self._seq, self._other(), self._choices.below(3)
-        slide = [self._decode(seq, 2), SeqRm(seq, keep, keep + 2), SeqAdd(seq, -2, keep + 2)]
-        fork = [SeqCp(seq, other), SeqRm(other)] if other != seq else []
-        return [self._decode(seq, 12), *[*slide, *fork, Save(seq), Load(seq)] * size]
+        slide: list[Op] = [self._decode(seq, 2), SeqRm(seq, keep, keep + 2), SeqAdd(seq, -2, keep + 2)]
+        fork: list[Op] = [SeqCp(seq, other), SeqRm(other)] if other != seq else []
+        day: list[Op] = [*slide, *fork, Save(seq), Load(seq)]
+        return [self._decode(seq, 12), *day * size]
 
 
 class Direction(NamedTuple):
@@ -189,7 +191,7 @@ def draw_reach(target: Target, blank: Case, usual: Case, fixed: Collection[str],
         return None
     size = choices.size(least, most)
     wanted = {**_SHARPEST, **direction.settings(size, choices)}
-    options = {
+    options: dict[str, Any] = {
         name: min(value, capabilities.limits.get(name, max(menu[name]))) if type(value) is int else value
         for name, value in wanted.items()
         if name in menu and name not in fixed and (type(value) is int or value in menu[name])
