@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kvcheck.cases.files import load_case as load_case
     from kvcheck.cases.files import parse_case as parse_case
     from kvcheck.cases.files import save_case as save_case
+    from kvcheck.cases.image import Image as Image
     from kvcheck.cases.ops import Clear as Clear
     from kvcheck.cases.ops import Load as Load
     from kvcheck.cases.ops import Op as Op
@@ -84,6 +85,7 @@ _EXPORTS = {
     "kvcheck.api": "CheckFailed check find_faults load_target replay run_case",
     "kvcheck.cases.case": "Case ContextOptions ServerOptions",
     "kvcheck.cases.decode": "Decode Feed",
+    "kvcheck.cases.image": "Image",
     "kvcheck.cases.files": "format_case load_case parse_case save_case",
     "kvcheck.cases.ops": "Clear Load Op Save SeqAdd SeqCp SeqDiv SeqKeep SeqRm",
     "kvcheck.cases.outcome": "Failure Kind Outcome Status Step",

@@ -8,6 +8,7 @@ from kvcheck.cases.ops import Load, Op, SeqKeep
 from kvcheck.errors import UsageError
 from kvcheck.generate.choices import Choices
 from kvcheck.generate.far import Openings, Reach, draw_reach
+from kvcheck.generate.images import Images
 from kvcheck.generate.moves import FEW, Scale
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.workloads import ALL_EDITS, EDITS, TOUR, Move, Workloads
@@ -26,7 +27,8 @@ def draw_case(target: Target, recipe: Recipe, choices: Choices) -> Case:
     reach = draw_reach(target, _blank(target, recipe), case, recipe.fixed, choices)
     case = reach.case if reach else case
     history = History.empty(case.build_model(), case.context)
-    moves = MoveList(history, target.capabilities(history.model, case.context), recipe.strict)
+    capabilities = target.capabilities(history.model, case.context)
+    moves = MoveList(history, replace(capabilities, images=False) if case.self_replay else capabilities, recipe.strict)
     if reach:
         moves.go_far(reach, choices)
         return replace(case, ops=tuple(moves.ops))
@@ -77,7 +79,9 @@ class MoveList:
         # As likely as a pick from `edits`, but it keeps its meaning while Hypothesis shrinks the choice of those.
         if choices.below(5) >= 2 and edits and self._history.live():
             move = pick if (pick := choices.pick(ALL_EDITS)) in edits else choices.pick(edits)
-        self._offer(move(Workloads(self._history, choices)))
+        has_images = self._capabilities.images and self._history.model.memory_spec.patch_width
+        is_image = has_images and choices.one_in(6)
+        self._offer(Images(self._history, choices).image() if is_image else move(Workloads(self._history, choices)))
 
     def go_far(self, reach: Reach, choices: Choices) -> None:
         """The opening, and then a tour of the edits. One that would undo most of the opening waits for the end."""

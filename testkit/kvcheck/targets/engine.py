@@ -42,7 +42,7 @@ class EngineTarget:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
-        return Capabilities(options=menu, limits=LIMITS, shares_arithmetic=True)
+        return Capabilities(options=menu, limits=LIMITS, shares_arithmetic=True, images=True)
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         if not isinstance(model, Model):

@@ -11,8 +11,10 @@ from kvcheck.cases.outcome import Outcome
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.models.gguf.model import GgufFile
+from kvcheck.models.long_tail import installed
+from kvcheck.models.sizes import NEVER_CROSSED
 from kvcheck.native.binding import Library, read_header
-from kvcheck.native.build import find_build
+from kvcheck.native.build import Build, find_build
 from kvcheck.native.version import build_version
 from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.targets.llama_cpp.interface import Interface
@@ -76,7 +78,7 @@ class LlamaCppTarget:
                 *self._interface.unused,
                 *(name for name in ("cache_type", "flash_attn") if spec.attention and name not in menu),
             ),
-            hparams=pins_of(model),
+            hparams=pins_of(model, self.build),
             arithmetic=arithmetic_of(model, options.flash_attn, self.backend),
         )
 
@@ -138,10 +140,15 @@ def arithmetic_of(model: AnyModel, flash_attn: bool, backend: str) -> Arithmetic
     return Arithmetic("f16" if half else "f32", f32_angles=True, half_sums=flash_attn, exact_halves=backend == "cpu")
 
 
-def pins_of(model: AnyModel) -> Mapping[str, Any]:
+def pins_of(model: AnyModel, build: Build) -> Mapping[str, Any]:
     if not isinstance(model, Model):
         return {}
-    return {**model.architecture.llama_cpp_prefers, **model.architecture.llama_cpp_pins}
+    # Builds from before deepseek32 load an indexer's weights, and attend to every token.
+    dense = (
+        model.memory_spec.indexers and hasattr(model.hparams, "top_k") and "deepseek32" not in installed("gguf", build)
+    )
+    pins = {**model.architecture.llama_cpp_prefers, **model.architecture.llama_cpp_pins}
+    return pins | {"top_k": NEVER_CROSSED} if dense else pins
 
 
 def _quantisable(model: AnyModel) -> bool:
