@@ -92,6 +92,8 @@ class Unpacker:
 
     def __init__(self) -> None:
         self._left = _MOST_NUMBERS
+        self.times = 1
+        """How often what is unpacked next will be repeated."""
 
     def unpacked(self, data: Any) -> Any:
         if isinstance(data, dict):
@@ -120,6 +122,6 @@ class Unpacker:
         return [run.token(i) for i in range(run.count)]
 
     def _spend(self, count: int) -> None:
-        self._left -= count
+        self._left -= count * self.times
         if self._left < 0:
             raise CaseError(f"the runs and ranges of a case may stand for {_MOST_NUMBERS:,} numbers at most")

@@ -153,6 +153,7 @@ def _operations(items: Sequence[Any]) -> tuple[Operation, ...]:
         block = read_fields(_Repeat, item, "a block that repeats") if is_block else _Repeat(1, [item])
         if len(ops) + block.repeat * len(block.ops) > MOST_OPS:
             raise CaseError(f"a case may have {MOST_OPS:,} operations at most, counting each repeat")
+        unpacker.times = block.repeat
         ops += [_operation(number, op, unpacker) for number, op in enumerate(block.ops, len(ops) + 1)] * block.repeat
     return tuple(ops)
 

@@ -178,7 +178,7 @@ class Reach(NamedTuple):
     opening: Callable[[Openings], list[Op]]
 
 
-def draw_reach(target: Target, blank: Case, usual: Case, fixed: Collection[str], choices: Choices) -> Reach | None:
+def draw_reach(target: Target, blank: Case, usual: Case, fixed: Mapping[str, Any], choices: Choices) -> Reach | None:
     """None if it is the turn of a small case, or the target cannot go that way. `usual` has the drawn options."""
     model = blank.build_model()
     capabilities, menu = target.capabilities(model, blank.context), option_draws(target, model)
@@ -186,11 +186,13 @@ def draw_reach(target: Target, blank: Case, usual: Case, fixed: Collection[str],
         return None
     direction, least, most = _TURNS[choices.turn() % 100]
     tiny = model if isinstance(model, Model) and not is_trained(model) else None
-    possible = {*capabilities.limits, *menu, *(hparam_draws(model) if tiny else ())} - {*fixed, *blank.model}
-    if not possible.issuperset(direction.needs) or (most > _MOST_WHERE_DEAR and (blank.self_replay or not tiny)):
+    if most > _MOST_WHERE_DEAR and (blank.self_replay or not tiny):
         return None
     size = choices.size(least, most)
     wanted = {**_SHARPEST, **direction.settings(size, choices)}
+    free = {*capabilities.limits, *menu, *(hparam_draws(model) if tiny else ())} - {*fixed, *blank.model}
+    if not all(name in free or (name == "n_ctx" and fixed.get(name, 0) >= wanted[name]) for name in direction.needs):
+        return None
     options: dict[str, Any] = {
         name: min(value, capabilities.limits.get(name, max(menu[name]))) if type(value) is int else value
         for name, value in wanted.items()
