@@ -158,13 +158,17 @@ def _operations(items: Sequence[Any]) -> tuple[Operation, ...]:
     return tuple(ops)
 
 
+def read_operation(data: Any, unpacker: Unpacker | None = None) -> Operation:
+    if "op" not in (fields := read_table(data, "an operation")):
+        raise CaseError('an operation needs the key "op"')
+    if (name := str(fields.pop("op")).strip().lower()) not in KINDS:
+        raise CaseError(unknown("operation", name, KINDS))
+    return KINDS[name].from_json(unpacker.unpacked(fields) if unpacker else fields)
+
+
 def _operation(number: int, data: Any, unpacker: Unpacker) -> Operation:
     try:
-        if "op" not in (fields := read_table(data, "an operation")):
-            raise CaseError('an operation needs the key "op"')
-        if (name := str(fields.pop("op")).strip().lower()) not in KINDS:
-            raise CaseError(unknown("operation", name, KINDS))
-        return KINDS[name].from_json(unpacker.unpacked(fields))
+        return read_operation(data, unpacker)
     except CaseError as error:
         raise CaseError(f"step {number}: {error}") from None
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, ContextOptions, renamed, spliced
@@ -30,10 +30,19 @@ def fewer_repeats(case: Case) -> Iterator[Case]:
         stop = start + len(block) * times
         if times > 1:
             yield spliced(case, start, stop)
+            if merged := _in_one_batch(case.ops[start:stop]):
+                yield spliced(case, start, stop, merged)
             for i in range(len(block)) if len(block) > 1 else ():
                 yield spliced(case, start, stop, *(*block[:i], *block[i + 1 :]) * times)
             yield from (spliced(case, start, stop, *(*block,) * fewer) for fewer in lesser(times))
         start = stop
+
+
+def _in_one_batch(ops: Sequence[Operation]) -> Decode | None:
+    feeds = [feed for op in ops if isinstance(op, Decode) for feed in op.feeds]
+    if len(feeds) != len(ops) or len({feed.seqs for feed in feeds}) > 1:
+        return None
+    return Decode((feeds[0]._replace(tokens=tuple(token for feed in feeds for token in feed.tokens)),))
 
 
 def shorter_prompts(case: Case) -> Iterator[Case]:

@@ -10,7 +10,7 @@ from typing import Any
 from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, ServerOptions
 from kvcheck.checking.states import State
 from kvcheck.errors import UsageError
-from kvcheck.findings.patterns import Pattern
+from kvcheck.findings.patterns import Pattern, lower_bound
 from kvcheck.levels import MEMORY, level_of
 from kvcheck.models import long_tail
 from kvcheck.models.catalogue import same_architecture
@@ -42,7 +42,7 @@ def require_matchable(
             if values == []:
                 raise UsageError(f'in "when": {setting} needs a value')
             for value in values if isinstance(values, list) else [values]:
-                _require_setting(setting, value, archs)
+                _require_setting(setting, value if (bound := lower_bound(value)) is None else bound + 1, archs)
 
 
 def _require_no_slip(what: str, word: str, choices: Collection[str]) -> None:

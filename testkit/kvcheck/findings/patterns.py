@@ -30,7 +30,7 @@ class Pattern:
     ops: tuple[str, ...] = ()
     """Labels that occur in this order, with anything between them. `|` separates alternatives."""
     when: Mapping[str, Any] = field(default_factory=dict)
-    """Options and hyperparameters, each with its value or a list of values."""
+    """Options and hyperparameters, each with its value, a list of values, or a bound such as ">256"."""
     batching: Batching | None = None
     message: str = ""
     """Text that the failure's message contains. `*` stands for anything."""
@@ -80,9 +80,8 @@ class Pattern:
 
     def occurs_in(self, case: Case) -> bool:
         settings = {**vars(getattr(case.build_model(), "hparams", case)), **case.model, **vars(case.context)}
-        for name, wanted in self.when.items():
-            if lowered(settings.get(name)) not in lowered(wanted if isinstance(wanted, list) else [wanted]):
-                return False
+        if not all(_holds(settings.get(name), wanted) for name, wanted in self.when.items()):
+            return False
         if self.batching and unbatched(case, self.batching).ops == case.ops:
             return False
         return not self.ops or bool(self._triggers(case))
@@ -104,6 +103,19 @@ class Pattern:
                 else:
                     matched += 1
         return found
+
+
+def lower_bound(wanted: Any) -> int | None:
+    match = re.fullmatch(r"\s*>\s*(\d{1,10})\s*", wanted) if isinstance(wanted, str) else None
+    return int(match[1]) if match else None
+
+
+def _holds(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, list):
+        return any(_holds(value, each) for each in wanted)
+    if (bound := lower_bound(wanted)) is not None:
+        return type(value) is int and value > bound
+    return bool(lowered(value) == lowered(wanted))
 
 
 def lowered(value: Any) -> Any:

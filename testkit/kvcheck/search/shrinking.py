@@ -7,11 +7,14 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, first_mistake, renamed, spliced
+from kvcheck.cases.compact import repeats
 from kvcheck.cases.outcome import Kind, Outcome, Status
 from kvcheck.levels import Level
 from kvengine import EngineError
 
 MOST_RUNS = 600
+MOST_WORK = 400_000
+"""Operations and tokens, over all runs. Only a large case gets there before `MOST_RUNS`."""
 MOST_HANGS = 8
 """Of those that take a time-out to show."""
 
@@ -27,27 +30,29 @@ def shrink(
 ) -> tuple[Case, Outcome]:
     """A smaller case that fails with the same kind, and is `wanted`. Settings in `fixed` stay."""
     assert outcome.failure is not None
-    kind, n_hangs = outcome.failure.kind, 0
+    kind, n_hangs, work = outcome.failure.kind, 0, 0
     tried: set[str] = set()
-    passes = [*level.openers, lambda case: _fewer_ops(case, outcome), _plainer_setup, *level.shortcuts]
+    passes = [lambda case: _without_idle(case, outcome), *level.openers, _fewer_ops, _plainer_setup, *level.shortcuts]
     passes += [_lower_ids, _plainer_ops]
     improved = True
     while improved:
         improved = False
         for candidates in passes:
-            position = 0  # after a success, carry on from the same place rather than retry what failed before it
-            while candidate := next(itertools.islice(candidates(case), position, None), None):
+            position, waiting = 0, iter(candidates(case))
+            while candidate := next(waiting, None):
                 position += 1
                 smaller = (*level.cost(candidate), *_size(candidate)) < (*level.cost(case), *_size(case))
-                if repr(candidate) in tried or not smaller or not _valid(candidate, case, fixed):
+                if not smaller or repr(candidate) in tried or not is_valid(candidate, case, fixed):
                     continue
-                if len(tried) >= MOST_RUNS or n_hangs >= MOST_HANGS:
+                if len(tried) >= MOST_RUNS or work >= MOST_WORK or n_hangs >= MOST_HANGS:
                     return case, outcome
                 tried.add(repr(candidate))
+                work += sum(1 + op.size()[0] for op in candidate.ops)
                 start, failure = time.monotonic(), (result := run(candidate)).failure
                 n_hangs += failure is not None and failure.kind is Kind.HANG and time.monotonic() > start + 0.5
                 if failure and failure.kind is kind and not failure.flaky and wanted(candidate, result):
                     case, outcome, improved, position = candidate, result, True, position - 1
+                    waiting = itertools.islice(candidates(case), position, None)  # do not retry what came before
     return case, outcome
 
 
@@ -58,7 +63,8 @@ def _size(case: Case) -> tuple[int, ...]:
     return len(case.ops), n_labelled, n_settings, *sizes, sum(value for value in settings if type(value) is int)
 
 
-def _valid(candidate: Case, case: Case, fixed: Collection[str]) -> bool:
+def is_valid(candidate: Case, case: Case, fixed: Collection[str]) -> bool:
+    """Whether it can stand in for the case."""
     settings = [{**each.model, **vars(each.context)} for each in (case, candidate)]
     if any(settings[0].get(name) != settings[1].get(name) for name in fixed) or first_mistake(candidate):
         return False
@@ -69,15 +75,20 @@ def _valid(candidate: Case, case: Case, fixed: Collection[str]) -> bool:
     return True
 
 
-def _fewer_ops(case: Case, outcome: Outcome) -> Iterator[Case]:
+def _without_idle(case: Case, outcome: Outcome) -> Iterator[Case]:
     own = [step for step in outcome.steps if not step.probe]
     yield replace(case, ops=tuple(step.op for step in own if step.status in (Status.ACCEPTED, Status.FAILED)))
     yield replace(case, ops=tuple(step.op for step in own))
+
+
+def _fewer_ops(case: Case) -> Iterator[Case]:
+    """A block that repeats counts as one."""
     for name in dict.fromkeys(op.name for op in case.ops):
         yield replace(case, ops=tuple(op for op in case.ops if op.name != name))
-    for size in (8, 4, 2, 1):
-        for start in range(0, len(case.ops) - size + 1, max(size // 2, 1)):
-            yield spliced(case, start, start + size)
+    edges = [0, *itertools.accumulate(len(block) * times for block, times in repeats(case.ops))]
+    for size in (32, 8, 4, 2, 1):
+        for start in range(0, len(edges) - size, max(size // 2, 1)):
+            yield spliced(case, edges[start], edges[start + size])
     if len(case.ops) <= 10:
         for i, j in itertools.combinations(range(len(case.ops)), 2):
             yield spliced(spliced(case, j, j + 1), i, i + 1)
