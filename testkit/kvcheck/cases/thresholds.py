@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from kvcheck.cases.case import Case, ContextOptions, renamed, spliced
 from kvcheck.cases.compact import repeats
@@ -84,7 +85,8 @@ def lower_numbers(case: Case) -> Iterator[Case]:
         value, usual = getattr(case.context, option.name), option.default
         for n in lesser(value) if type(value) is int and type(usual) is int and value > max(usual, 4) else ():
             with contextlib.suppress(EngineError):
-                yield replace(case, context=ContextOptions(**case.context.changed() | {option.name: n}))
+                lower: dict[str, Any] = {option.name: n}
+                yield replace(case, context=replace(case.context, **lower))
 
 
 def _if_large(value: object) -> list[int]:
