@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import kvcheck
+from kvcheck.generate.far import TURNS
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models import tiny
 from kvcheck.search.loop import Search, take_turns
@@ -45,6 +46,23 @@ def first_failure(target, archs, seed, n_cases=EXAMPLES, **recipe):
 def detect(target, archs, seed):
     """The same cases, without shrinking."""
     return first_failure(target, archs, seed)
+
+
+CATCHES = []
+"""The architecture and the place of each case that has caught the fault, the latest first."""
+
+
+def far_first(target, archs, seed, indexes=(*TURNS, *range(EXAMPLES))):
+    """The cases of a default run, the likeliest first. Each stands by itself, so the order changes nothing."""
+    for arch, index in dict.fromkeys((*CATCHES, *((arch, index) for index in indexes for arch in archs))):
+        if failure := kvcheck.run_case(target, drawn_case(target, arch, seed, index)).failure:
+            CATCHES.insert(0, (arch, index))
+            return {"arch": arch, "index": index, "kind": failure.kind}
+    return None
+
+
+def far_only(target, archs, seed):
+    return far_first(target, archs, seed, TURNS)
 
 
 def glance(target, archs, seed):

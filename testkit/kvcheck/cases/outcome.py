@@ -92,7 +92,7 @@ class Extremes(NamedTuple):
     """Of a sequence, in tokens."""
     batch: int = 0
     sequences: int = 0
-    """Those that held tokens at once."""
+    """Those that held tokens at once; for a server, the completions that were open."""
     id: int = 0
     shifts: int = 0
     """Of one sequence."""

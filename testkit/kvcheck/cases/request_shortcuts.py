@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvcheck.cases.case import Case
+from kvcheck.cases.case import Case, spliced
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.outcome import Outcome
 from kvcheck.cases.requests import Abort, Request, RestoreSlot, Wait, in_turn
+from kvcheck.cases.thresholds import lesser
 
 
 def request_ids() -> Iterator[str]:
@@ -30,7 +31,7 @@ def one_at_a_time(case: Case) -> Iterator[Case]:
 def fewer_requests(case: Case) -> Iterator[Case]:
     """In ever smaller runs, the latest first. What is left keeps its waits, and the lengths of its prompts."""
     places = [i for i, op in enumerate(case.ops) if not isinstance(op, Wait)]
-    for size in (16, 8, 4, 2, 1):
+    for size in (*(64, 32) * (len(places) > 64), 16, 8, 4, 2, 1):
         for stop in range(len(places), 0, -size):
             yield _without(case, places[max(stop - size, 0) : stop])
 
@@ -64,6 +65,17 @@ def shorter_prompts(case: Case) -> Iterator[Case]:
             starts = range(longest - size, -1, -size) if longest <= 16 * size else ()  # what stays long, must
             for start in starts if len(starts) <= 4 else (starts[0], starts[len(starts) // 2], starts[-1]):
                 yield replace(case, ops=tuple(_shortened(op, lead, start, start + size) for op in case.ops))
+
+
+def lower_lengths(case: Case) -> Iterator[Case]:
+    """By bisection, for what has to stay long: the prompts lose their ends, or their starts; an answer its end."""
+    longest = max((len(op.prompt) for op in _requests(case)), default=0)
+    for n in lesser(longest) if longest > 64 else ():
+        for start, stop in ((n, longest), (0, longest - n)):
+            yield replace(case, ops=tuple(_shortened(op, (), start, stop) for op in case.ops))
+    for i, op in enumerate(case.ops):
+        if isinstance(op, Request) and op.max_tokens > 16:
+            yield from (spliced(case, i, i + 1, replace(op, max_tokens=n)) for n in lesser(op.max_tokens))
 
 
 def _requests(case: Case) -> list[Request]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvcheck.cases.case import Case, ServerOptions
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.outcome import Cause, Kind, Outcome, Served, Status, Step, Tally
+from kvcheck.cases.outcome import Cause, Extremes, Kind, Outcome, Served, Status, Step, Tally
 from kvcheck.cases.requests import Action, Request, ServingOp, Wait
 from kvcheck.checking.answers import breach
 from kvcheck.checking.calibration import once
@@ -53,7 +53,7 @@ class _Check:
         """The case's own: a judge may send more."""
         self._ended: dict[str, int] = {}
         """The step at which each did."""
-        self._tally = Tally()
+        self._tally, self._most_open = Tally(), 0
 
     def run(self, *, probe: bool = True) -> Outcome:
         failure, counts = None, Counter[str]()
@@ -131,6 +131,7 @@ class _Check:
             if isinstance(op, Request) and op.id in self._client.answers:
                 self._answers[op.id] = self._client.answers[op.id]
         self._made.add(op.makes())
+        self._most_open = max(self._most_open, sum(answer.n_open for answer in self._answers.values()))
         return Status.ACCEPTED, ""
 
     def _objection(self, op: Operation) -> str | None:
@@ -152,6 +153,9 @@ class _Check:
                 self._tally += Tally(0, 1, 0, mark.error, mark.tolerance) if mark else Tally(n_near_ties=1)
                 if mark and mark.error > mark.tolerance:
                     raise self._wrong(answer, index, mark)
+        length, batch = len(answer.text()), len(answer.query.prompt) - (answer.reused or 0)
+        far = Extremes(length - 1, length, batch, self._most_open, answer.query.slot or 0, 0, len(self._steps))
+        self._tally += Tally(extremes=far)
 
     def _wrong(self, answer: Answer, index: int, mark: Mark) -> Failed:
         query, cause, explanation, leaks = answer.query, None, "", False

@@ -1,14 +1,16 @@
 """Explaining wrong logprobs: put other tokens in the request's memory, until the same logprobs come out."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvcheck.cases.outcome import Cause
+from kvcheck.explain.diagnosis import TOO_MANY_TOKENS, has_room_for
 from kvcheck.oracle.history import Entry
 from kvcheck.oracle.reference import Reference, attention
-from kvcheck.oracle.texts import entries, logprob_error, texts_of
-from kvcheck.targets.serving.client import Answer
+from kvcheck.oracle.texts import Texts, entries, logprob_error
+from kvcheck.targets.serving.client import Answer, common_length
 from kvengine import Model
 from kvengine.ext import AttentionSpec, HostArray
 
@@ -44,12 +46,15 @@ def explain_token(
     id, n_prompt = answer.query.id, len(answer.query.prompt)
     text = answer.text(index)[: n_prompt + i]
     held = {a.text(n): a.query.id for a in (*answers, answer) for n in range(a.query.n)}
-    pasts = {tuple(node.entry for node in texts_of(model).path(each)): name for each, name in held.items()}
-    own = [node.entry for node in texts_of(model).path(text)]
+    texts, ordered = Texts(model, with_records=True), sorted(held)
+    if not has_room_for(model, sum(len(b) - common_length(a, b) for a, b in itertools.pairwise([(), *ordered]))):
+        return Cause.UNEXPLAINED, TOO_MANY_TOKENS, False
+    pasts = {tuple(node.entry for node in texts.path(each)): name for each, name in held.items()}
+    own = [node.entry for node in texts.path(text)]
     likely = dict.fromkeys(n for n in (len(text) - 1 if i else None, answer.reused, len(text) - 1) if n is not None)
     deadline = time.monotonic() + _MOST_SECONDS
     for n in (n for n in (*likely, *(n for n in reversed(range(len(text))) if n not in likely)) if n < len(text)):
-        for cause, words, memory in _guesses(model, id, own[:n], pasts, widely=n in likely):
+        for cause, words, memory in _guesses(model, texts, id, own[:n], pasts, widely=n in likely):
             logits = _Misled(model, memory, text[n:]).logits()[-1]
             if logprob_error(logits, *answer.completions[index][i]) <= within:
                 return cause, f"Request {id} was answered {words}.", memory.is_foreign
@@ -59,7 +64,7 @@ def explain_token(
 
 
 def _guesses(
-    model: Model, id: str, own: list[Entry], pasts: dict[tuple[Entry, ...], str], *, widely: bool
+    model: Model, texts: Texts, id: str, own: list[Entry], pasts: dict[tuple[Entry, ...], str], *, widely: bool
 ) -> Iterator[tuple[Cause, str, _Memory]]:
     """What may stand in for `own`. Other lengths than its own are tried only `widely`."""
     spec, n = model.memory_spec, len(own)
@@ -85,8 +90,8 @@ def _guesses(
                 yield Cause.WRONG_WINDOW, f"with window layers that held {source}", _Memory(own, other, own, foreign)
     if widely and own:
         text = [entry.record.token for entry in own]
-        for token in texts_of(model).path(text)[-1].logits.argsort()[::-1][:8].tolist():
-            longer = [node.entry for node in texts_of(model).path([*text, token])]
+        for token in texts.path(text)[-1].logits.argsort()[::-1][:8].tolist():
+            longer = [node.entry for node in texts.path([*text, token])]
             words = f"with token {token} left after its first {n}, as a rejected draft would be"
             yield Cause.EXTRA_TOKEN, words, _Memory(longer, longer, longer)
     width = max((window.size for window in spec.windows), default=0)

@@ -21,7 +21,8 @@ from kvengine import Model
 from kvengine.ext import AttentionSpec, HostArray, Window
 
 _MOST_SECONDS = 10.0
-_MOST_BYTES = 2**28
+_MOST_BYTES, _MOST_TOKENS = 2**28, 10_000
+TOO_MANY_TOKENS = "The case has too many tokens for an explanation to be looked for."
 
 Guess = tuple[str, Distortion]
 
@@ -44,6 +45,12 @@ class WrongRow:
     tolerance: float
 
 
+def has_room_for(model: Model, n_tokens: int) -> bool:
+    """An explanation needs the reference's record of each token, with the recurrent states after it."""
+    state_bytes = 8 * sum(math.prod(spec.shape) for spec in model.memory_spec.states)
+    return n_tokens <= _MOST_TOKENS and n_tokens * state_bytes <= _MOST_BYTES
+
+
 def explain_row(model: Model, events: Sequence[Event], row: WrongRow) -> tuple[Cause, str]:
     """`row` is the first wrong one of its sequence, in the last event. The tokens before it count as right."""
     if not np.isfinite(row.got).all():
@@ -57,9 +64,8 @@ def explain_row(model: Model, events: Sequence[Event], row: WrongRow) -> tuple[C
     pieces = [
         piece for _, op, before, after in decodes for piece in distinct_additions(before, cast(Decode, op), after)
     ]
-    state_bytes = 8 * sum(math.prod(spec.shape) for spec in model.memory_spec.states)
-    if state_bytes * sum(len(new) for _, new in pieces) > _MOST_BYTES:
-        return Cause.UNEXPLAINED, "The case has too many tokens for the state after each to be tried."
+    if not has_room_for(model, sum(len(new) for _, new in pieces)):
+        return Cause.UNEXPLAINED, TOO_MANY_TOKENS
     for past, new in pieces:
         reference_logits(model, past, new)  # fills in the records
     suspects = _Suspects(model, events, row)

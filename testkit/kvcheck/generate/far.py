@@ -3,9 +3,7 @@
 They come at fixed turns, so that no run of 100 cases misses one by chance. The dearest come last.
 """
 
-import contextlib
-import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,24 +11,19 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.ops import Load, Op, Save, SeqAdd, SeqCp, SeqRm
 from kvcheck.generate.choices import Choices
+from kvcheck.generate.far_models import MOST_IN_A_TABLE, far_hparams, is_too_dear
 from kvcheck.generate.moves import Scale
 from kvcheck.generate.workloads import Workloads
-from kvcheck.models.catalogue import hparam_draws, is_trained
+from kvcheck.models.catalogue import hparam_draws
 from kvcheck.oracle.contract import room
-from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.targets.protocol import Target
 from kvcheck.targets.setup import option_draws
 from kvengine import EngineError, Model
-from kvengine.ext import Architecture, HParams, Source
 
 _SPARE = 160
 """Cells for each sequence beyond those of the opening."""
-_MOST_IN_A_TABLE = 8192
-"""Of positions, for a model that learns one vector for each."""
-_MOST_WHERE_DEAR = 64
-"""The largest size for a model from a file, and for self-replay."""
-_SHARPEST = {"cache_type": "f32", "flash_attn": False}
-"""One wrong token among thousands moves the logits less than half precision does."""
+_SHARPEST = {"cache_type": "f32", "flash_attn": False, "swa_full": False}
+"""Half precision would hide one wrong token among thousands, and a window cache of full size never evicts."""
 
 
 class Openings(Workloads):
@@ -52,6 +45,12 @@ class Openings(Workloads):
         lengths = [size, *(size // 2**i + near for i in (1, 2, 3) for near in (0, 1))]
         ops: list[Op] = [self._decode(self._choices.pick((seq, other)), n) for n in self._choices.shuffled(lengths)]
         return [*ops, Decode(tuple(self._feed((each,), size // 2)._replace(start=None) for each in {seq, other}))]
+
+    def holes(self, size: int) -> list[Op]:
+        """A full cache loses every other token, and another sequence needs each of those cells."""
+        n, other = min(room(self._history, [self._seq]), 1024), self._other()
+        removals = [SeqRm(self._seq, pos, pos + 1) for pos in range(1, 2 * size, 2)]
+        return [self._decode(self._seq, n), *removals, self._decode(other, size), SeqRm(other)]
 
     def wrap(self, size: int) -> list[Op]:
         """Through a window of this size, and on until its cache has had to evict."""
@@ -125,9 +124,17 @@ def _many(n_seq: int, n_tokens: int) -> dict[str, Any]:
     return {"n_ctx": n_seq * n_tokens, "n_seq_max": n_seq, "n_ubatch": 512, "poison": False}
 
 
+def _rounded(n_tokens: int, choices: Choices) -> dict[str, Any]:
+    """As deployed: such kernels take other paths for many queries, and for many keys."""
+    narrow = choices.pick(("f16", "q8_0"))
+    return {**_long(n_tokens, choices.size(129, 512)), "cache_type": narrow, "flash_attn": True}
+
+
 _SEQUENCES = ("n_seq_max", "n_ctx")
 POSITION = Direction(Openings.far_start, lambda size, _: {**_room(0), "position": size}, ("position",))
-PROMPT = Direction(Openings.prompt, lambda size, choices: _long(size, choices.size(64, min(size, 1024))))
+PROMPT = Direction(Openings.prompt, lambda size, choices: _long(size, choices.size(min(size, 257), min(size, 1024))))
+ROUNDED = Direction(Openings.prompt, _rounded)
+HOLES = Direction(Openings.holes, lambda size, choices: {**_many(2, choices.pick((128, 256))), "kv_unified": True})
 BATCHES = Direction(Openings.batches, lambda size, choices: _long(4 * size, size * choices.pick((1, 2))))
 WINDOW = Direction(
     Openings.wrap, lambda size, choices: {**_long(3 * size, choices.size(16, 64)), "window": size}, ("window",)
@@ -143,14 +150,16 @@ GENERATION = Direction(Openings.generation, lambda size, _: {**_room(size), "poi
 NUDGES = Direction(Openings.nudges, lambda size, _: _room(0))
 ROUNDS = Direction(Openings.rounds, lambda size, _: {"n_ctx": 96, "n_seq_max": 2, "poison": False})
 
-_TURNS: Mapping[int, tuple[Direction, int, int]] = {
+TURNS: Mapping[int, tuple[Direction, int, int]] = {
     12: (POSITION, 2**15, 2**17),
     17: (FORKS, 5, 17),
     20: (BATCHES, 32, 64),
     23: (REWIND, 5, 17),
+    36: (HOLES, 33, 65),
+    39: (ROUNDED, 513, 600),
     42: (POSITION, 2**31, 2**31),
     45: (IDS, 257, 1024),
-    48: (PROMPT, 255, 1025),
+    48: (PROMPT, 513, 1025),
     51: (POSITION, 2**7, 2**12),
     54: (WINDOW, 257, 513),
     57: (NUDGES, 257, 300),
@@ -182,15 +191,15 @@ def draw_reach(target: Target, blank: Case, usual: Case, fixed: Mapping[str, Any
     """None if it is the turn of a small case, or the target cannot go that way. `usual` has the drawn options."""
     model = blank.build_model()
     capabilities, menu = target.capabilities(model, blank.context), option_draws(target, model)
-    if not capabilities.limits or choices.turn() % 100 not in _TURNS:
+    if not capabilities.limits or choices.turn() % 100 not in TURNS:
         return None
-    direction, least, most = _TURNS[choices.turn() % 100]
-    tiny = model if isinstance(model, Model) and not is_trained(model) else None
-    if most > _MOST_WHERE_DEAR and (blank.self_replay or not tiny):
+    direction, least, most = TURNS[choices.turn() % 100]
+    if is_too_dear(min(most, 1000) if direction is POSITION else most, model, blank.self_replay):
         return None
+    draws = hparam_draws(model) if isinstance(model, Model) else {}
     size = choices.size(least, most)
     wanted = {**_SHARPEST, **direction.settings(size, choices)}
-    free = {*capabilities.limits, *menu, *(hparam_draws(model) if tiny else ())} - {*fixed, *blank.model}
+    free = {*capabilities.limits, *menu, *draws} - {*fixed, *blank.model}
     if not all(name in free or (name == "n_ctx" and fixed.get(name, 0) >= wanted[name]) for name in direction.needs):
         return None
     options: dict[str, Any] = {
@@ -198,40 +207,13 @@ def draw_reach(target: Target, blank: Case, usual: Case, fixed: Mapping[str, Any
         for name, value in wanted.items()
         if name in menu and name not in fixed and (type(value) is int or value in menu[name])
     }
-    position = min(wanted.get("position", 0), capabilities.limits.get("position", _MOST_IN_A_TABLE))
-    hparams = _hparams(tiny, blank.model, wanted, capabilities.arithmetic) if tiny else {}
+    position = min(wanted.get("position", 0), capabilities.limits.get("position", MOST_IN_A_TABLE))
+    outgrows_table = position > 0 and model.memory_spec.n_positions < MOST_IN_A_TABLE
+    hparams = far_hparams(model, blank.model, MOST_IN_A_TABLE * outgrows_table, capabilities.arithmetic)
+    hparams |= {name: wanted[name] for name in draws if name in wanted}
     try:
         case = replace(blank, model={**hparams, **blank.model}, context=replace(usual.context, **options))
         position = min(position, case.build_model().memory_spec.n_positions - _SPARE)
     except EngineError:  # these values do not suit the given ones
         return None
     return Reach(case, Scale(max(position, 0)), lambda openings: direction.opening(openings, size))
-
-
-def _hparams(model: Model, given: Collection[str], wanted: Mapping[str, Any], arithmetic: Arithmetic) -> dict[str, Any]:
-    hparams, spec = {name: wanted[name] for name in hparam_draws(model) if name in wanted}, model.memory_spec
-    if (fewer := _two_layers(model.architecture, model.hparams)).keys().isdisjoint(given):
-        hparams |= fewer
-    if spec.n_positions < _MOST_IN_A_TABLE and "position" in wanted:
-        hparams["n_ctx_train"] = _MOST_IN_A_TABLE
-    if arithmetic.exact_halves and (ropes := [layer.rope for layer in spec.attention if layer.rope]):
-        # With this base each frequency is half the one before, and float32 holds the angles exactly.
-        bases = [name for name in vars(model.hparams) if name.endswith("rope_base")]
-        hparams |= dict.fromkeys(bases, 2 ** max(len(rope.frequencies) for rope in ropes))
-    return hparams
-
-
-@functools.lru_cache(maxsize=64)
-def _two_layers(architecture: Architecture[Any], usual: HParams) -> Mapping[str, Any]:
-    """Hyperparameters for a cheaper model with the same kinds of layer, if one of the drawn values gives that."""
-
-    def kinds(hparams: HParams) -> set[object]:
-        spec = architecture.create_memory(hparams)
-        return {*((a.window, a.rope, a.source) for a in spec.attention), *((s.name, s.shape) for s in spec.states)}
-
-    for name, values in type(usual).draws().items() if usual.n_layer > 2 else ():
-        for change in ({name: value, "n_layer": 2} for value in values[1:]):
-            with contextlib.suppress(EngineError):
-                if kinds(architecture.load_hparams(Source(change))) == kinds(usual):
-                    return change
-    return {}

@@ -106,7 +106,9 @@ class Moves:
         choices, seq, n_seq = self._choices, self._seq, len(self._history.seqs)
         good = self._feed((seq,))
         other = (self._other() if n_seq > 1 else n_seq,)
+        n_seq = seq + choices.pick((2**16, 2**30)) if self._is_far else n_seq  # in few bits, it would be a valid id
         bad_token = choices.pick((self._history.model.n_vocab, -1))
+        overflow = 2**31 - 1 if self._is_far else 50
         whole = None if choices.one_in(3) else seq
         bad_arguments: list[Op] = [
             SeqRm(n_seq),
@@ -127,7 +129,7 @@ class Moves:
             [Decode((good, Feed(other, (1,), -1)))],
             [Decode((Feed((seq, *other), (1,)),))],
             [choices.pick(bad_arguments)],
-            [SeqAdd(seq, choices.pick((-self._positions[-1] - 1, 50, -3)), *self._range())],
+            [SeqAdd(seq, choices.pick((-self._positions[-1] - 1, overflow, -3)), *self._range())],
             [Save(whole), Load(seq if whole is None else None)],
             damaged,
             damaged,
@@ -188,4 +190,6 @@ class Moves:
 
     def _range(self) -> tuple[int | None, int | None]:
         a, b = sorted((self._edge(), self._edge()))
+        if self._is_far and self._choices.one_in(4):  # an end far past the last token, as callers write "to the end"
+            return b, max(b, self._choices.pick((2**31 - 1, 2**16, 2**15, 2**24 + 1)))
         return self._choices.pick(((a, a + 1), (a, b), (a, b), (b, None), (b, None), (None, a), (None, None), (b, a)))

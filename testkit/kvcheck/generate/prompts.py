@@ -14,7 +14,7 @@ Ops = Iterator[ServingOp]
 
 
 @dataclass(frozen=True)
-class _Prompt:
+class Prompt:
     tokens: tuple[int, ...]
     after: str | None = None
     n_after: int = 0
@@ -24,10 +24,10 @@ class _Prompt:
     def __len__(self) -> int:
         return self.n_after - self.drop + len(self.tokens)
 
-    def __add__(self, tokens: tuple[int, ...]) -> "_Prompt":
+    def __add__(self, tokens: tuple[int, ...]) -> "Prompt":
         return replace(self, tokens=self.tokens + tokens)
 
-    def cut(self, length: int) -> "_Prompt":
+    def cut(self, length: int) -> "Prompt":
         if length >= self.n_after - self.drop:
             return replace(self, tokens=self.tokens[: length - self.n_after + self.drop])
         return replace(self, tokens=(), drop=self.n_after - length)
@@ -49,8 +49,8 @@ class Traffic:
         special += [self._fork] * ("n" in features.fields and features.n_slots > 1)
         self._moves = usual + [move for move in special if setup.one_in(2)]
         self._ids = request_ids()
-        self._sent: list[tuple[Request, _Prompt]] = []
-        self._saved: dict[int, tuple[Request, _Prompt]] = {}
+        self._sent: list[tuple[Request, Prompt]] = []
+        self._saved: dict[int, tuple[Request, Prompt]] = {}
         self._open = False
         self._choices = setup
 
@@ -135,7 +135,7 @@ class Traffic:
         prompts = [self._prompt() for _ in range(2 + self._choices.below(2))]
         return [self._request(prompt, max_tokens=4 + self._choices.below(10)) for prompt in prompts]
 
-    def _request(self, prompt: _Prompt, **given: Any) -> Request:
+    def _request(self, prompt: Prompt, **given: Any) -> Request:
         choices, capacity = self._choices, self._features.capacity
         extras: dict[str, Any] = {
             "n": 1 + choices.below(min(self._features.n_slots, 3)),
@@ -152,25 +152,25 @@ class Traffic:
         self._sent.append((request, prompt))
         return request
 
-    def _prompt(self) -> _Prompt:
+    def _prompt(self) -> Prompt:
         if not self._sent or self._choices.one_in(4):
             return self._fresh(self._scale)
         return self._relative(*self._choices.pick(self._sent[-3:] if self._choices.one_in(2) else self._sent))
 
-    def _fresh(self, most: int) -> _Prompt:
-        return _Prompt(self._tokens(max(self._place(most), 1)))
+    def _fresh(self, most: int) -> Prompt:
+        return Prompt(self._tokens(max(self._place(most), 1)))
 
-    def _next_turn(self) -> _Prompt:
+    def _next_turn(self) -> Prompt:
         if not self._sent:
             return self._prompt()
         request, prompt = self._choices.pick(self._sent)
-        return _Prompt(self._tokens(1 + self._choices.below(5)), request.id, len(prompt) + request.max_tokens)
+        return Prompt(self._tokens(1 + self._choices.below(5)), request.id, len(prompt) + request.max_tokens)
 
-    def _relative(self, request: Request, prompt: _Prompt) -> _Prompt:
+    def _relative(self, request: Request, prompt: Prompt) -> Prompt:
         """The same prompt or its continuation: whole or cut, and with a gap, new tokens or neither."""
         choices = self._choices
         if choices.one_in(3):
-            prompt = _Prompt((), request.id, len(prompt) + request.max_tokens)
+            prompt = Prompt((), request.id, len(prompt) + request.max_tokens)
         place = max(self._place(len(prompt)), 1)
         new = self._tokens(choices.pick((1, 0, 0, 1, 2, 5, self._place(self._scale // 2))))
         match choices.below(5):

@@ -1,30 +1,57 @@
 """Drawing a serving case."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from kvcheck.cases.case import Case, ServerOptions
 from kvcheck.cases.requests import ServingOp
 from kvcheck.generate.choices import Choices
+from kvcheck.generate.far_models import far_hparams, is_too_dear
+from kvcheck.generate.far_traffic import TURNS, Openings
 from kvcheck.generate.prompts import Traffic
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models.catalogue import hparam_draws
-from kvcheck.targets.serving.protocol import ServingTarget
+from kvcheck.targets.serving.protocol import FarReaching, ServingTarget
 from kvcheck.targets.serving.setup import blank_case, options_of
 from kvengine import ModelError
 
 
 def draw_serving_case(target: ServingTarget, recipe: Recipe, choices: Choices) -> Case:
     blank = replace(blank_case(target, recipe.arch, recipe.fixed), strict=recipe.strict, self_replay=recipe.self_replay)
-    case = _with_model(target, blank, choices)
-    menu = target.options(model := case.build_model())
-    drawn = {name: value for name, values in menu.items() if (value := choices.pick(values)) != values[0]}
-    case = replace(case, context=ServerOptions(**drawn | blank.context.changed()))
-    traffic = Traffic(model, target.features(model, options_of(target, case)), choices)
+    if far := _far_case(target, blank, choices):
+        return far
+    case = _with_options(target, _with_model(target, blank, choices), {}, choices)
+    traffic = Traffic(model := case.build_model(), target.features(model, options_of(target, case)), choices)
     ops: list[ServingOp] = []
     choices.repeat(recipe.length, lambda each: ops.extend(traffic.move(each)))
     return replace(case, ops=tuple(ops))
+
+
+def _far_case(target: ServingTarget, blank: Case, choices: Choices) -> Case | None:
+    """None if it is the turn of a small case, or the target cannot go that way."""
+    if choices.turn() % 100 not in TURNS or not isinstance(target, FarReaching):
+        return None
+    (direction, least, most), model = TURNS[choices.turn() % 100], blank.build_model()
+    if is_too_dear(most, model, blank.self_replay):
+        return None
+    n_tokens, n_requests = direction.room(size := choices.size(least, most))
+    hparams = far_hparams(model, blank.model, n_tokens, target.features(model, options_of(target, blank)).arithmetic)
+    try:
+        model = (case := replace(blank, model={**hparams, **blank.model})).build_model()
+    except ModelError:  # these values do not suit the given ones
+        return None
+    case = _with_options(target, case, target.far_options(model, n_tokens, n_requests), choices)
+    traffic = Openings(model, target.features(model, options_of(target, case)), choices)
+    ops = [*direction.opening(traffic, size), *(op for _ in range(3) for op in traffic.move(choices))]
+    return replace(case, ops=tuple(ops))
+
+
+def _with_options(target: ServingTarget, case: Case, instead: Mapping[str, Sequence[Any]], choices: Choices) -> Case:
+    menu = target.options(case.build_model()).items()
+    drawn = {name: value for name, values in menu if (value := choices.pick(instead.get(name, values))) != values[0]}
+    return replace(case, context=ServerOptions(**drawn | case.context.changed()))
 
 
 def _with_model(target: ServingTarget, blank: Case, choices: Choices) -> Case:

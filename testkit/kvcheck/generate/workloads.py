@@ -124,7 +124,7 @@ EDITS: tuple[tuple[Move, int], ...] = (
 TOUR: tuple[Move, ...] = (
     *(Moves.remove, Moves.copy, Moves.shift, Moves.shift, Moves.shift, Moves.share, Moves.keep, Moves.divide),
     *(Workloads.context_shift, Workloads.prompt_reuse, Workloads.speculate, Workloads.parallel_samples),
-    *(Workloads.swap_slot, Workloads.swap_slot, Workloads.checkpoint),
+    *(Moves.mistake, Workloads.swap_slot, Workloads.swap_slot, Workloads.checkpoint),
 )
 """What every far case meets."""
 ALL_EDITS = tuple(move for move, weight in EDITS for _ in range(weight))

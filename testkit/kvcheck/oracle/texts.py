@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvcheck.oracle.history import Entry, Record
+from kvcheck.oracle.onepass import OnePass
 from kvcheck.oracle.reference import reference_logits
 from kvengine import Model
 from kvengine.ext import HostArray
@@ -24,31 +25,37 @@ class Node:
 
 
 class Texts:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, *, with_records: bool = False) -> None:
+        """Filling in the records, which only an explanation needs, is slow and keeps a state for each token."""
+        self._model, self._fast = model, None if with_records else OnePass(model)
         self._roots: dict[int, Node] = {}
-        self._size = 0
+        self.size = 0
 
     def path(self, text: Sequence[int]) -> list[Node]:
         """A node for each token."""
-        if self._size > min(_MOST_NODES, _MOST_LOGITS // self._model.n_vocab):
-            self._roots, self._size = {}, 0
         path: list[Node] = []
         children = self._roots
         while len(path) < len(text) and (node := children.get(text[len(path)])):
             path.append(node)
             children = node.children
         if new := entries(text[len(path) :], len(path)):
-            self._size += len(new)
-            for entry, logits in zip(new, reference_logits(self._model, [n.entry for n in path], new), strict=True):
+            self.size += len(new)
+            past = [node.entry for node in path]
+            rows = self._fast.logits([(past, new)]) if self._fast else reference_logits(self._model, past, new)
+            for entry, logits in zip(new, rows, strict=True):
                 path.append(children.setdefault(entry.record.token, Node(entry, logits)))
                 children = path[-1].children
         return path
 
 
-@functools.lru_cache(maxsize=4)
+_remembered = functools.lru_cache(maxsize=4)(Texts)
+
+
 def texts_of(model: Model) -> Texts:
-    return Texts(model)
+    """With what earlier cases have asked for, unless that is much."""
+    if _remembered(model).size > min(_MOST_NODES, _MOST_LOGITS // model.n_vocab):
+        _remembered.cache_clear()
+    return _remembered(model)
 
 
 def entries(tokens: Sequence[int], start: int) -> list[Entry]:

@@ -38,11 +38,25 @@ class ServerTarget:
         tight = {"n_ctx": (64, 64, 32, 96), "n_seq_max": (2, 1, 3), "n_ubatch": (8,), "n_resident": (2, 1, 2, 4)}
         return menu | tight if model.memory_spec.windows else menu
 
+    def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
+        return {
+            "n_ctx": (n_tokens,),
+            "n_seq_max": (n_requests,),
+            "n_ubatch": (512, 128, 100),
+            "n_batch": (512, 256, 2048),
+            "block_size": (16, 32, 64, 256),
+            "checkpoint_every": (256, 512, 1024),
+            "n_resident": (8, 33, 70),
+            "n_offloaded": (0, 32, 200),
+            "n_draft": (0, 0, 8, 16) if n_requests <= 2 and n_tokens < 500 else (0,),  # each draft rereads its text
+        }
+
     def features(self, model: AnyModel, options: Options) -> Features:
         return Features(
             capacity=options["n_ctx"],
             fields=("n", "seed", "salt", "cache"),
             actions=("reset",),
+            n_slots=max(options["n_seq_max"], 4),
             edges=(options["block_size"], options["checkpoint_every"], options["n_batch"]),
             events=("hits", "evictions", "preemptions", "restores", "rejected drafts"),
             shares_arithmetic=True,

@@ -58,3 +58,11 @@ class ServingTarget(Protocol):
 
     def start(self, model: AnyModel, options: Options) -> Server:
         """A server with an empty cache. Raise `kvcheck.Unsupported` for a model or options that it lacks."""
+
+
+@runtime_checkable
+class FarReaching(Protocol):
+    """A `ServingTarget` that can take the sizes of a real deployment. Without this, all its cases stay small."""
+
+    def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
+        """Values to draw instead of those of `options`: with room for so many tokens, and requests at once."""
