@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvcheck.cases.case import Case, ContextOptions, split_settings
-from kvcheck.cases.ops import Load, Op, SeqKeep
+from kvcheck.cases.ops import Load, Op, Relay, SeqKeep
 from kvcheck.errors import UsageError
 from kvcheck.generate.choices import Choices
 from kvcheck.generate.far import Openings, Reach, draw_reach
@@ -111,7 +111,7 @@ class MoveList:
     def _offer(self, ops: Sequence[Op]) -> None:
         """Take those that may be sent."""
         for op in ops:
-            if isinstance(op, Load) and op.slot not in self._history.slots:
+            if isinstance(op, Load | Relay) and op.slot not in self._history.slots:
                 continue
             verdict = judge(self._history, op)
             rounds = self._history.options.cache_type != "f32"

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.ops import Clear, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqRm
+from kvcheck.generate.calls import Calls
 from kvcheck.generate.moves import Moves
 from kvcheck.oracle.contract import room
 
 
-class Workloads(Moves):
+class Workloads(Calls):
     def context_shift(self) -> list[Op]:
         p0 = self._choices.pick(self._positions[:4])
         n = 1 + self._choices.below(max((self._positions[-1] - p0) // 2, 1))
@@ -119,12 +120,19 @@ EDITS: tuple[tuple[Move, int], ...] = (
     (Workloads.fragment, 1),
     (Workloads.overrun, 4),
     (Workloads.brim, 2),
+    (Calls.checkpoint, 2),
+    (Calls.stash, 1),
+    (Calls.relay, 1),
+    (Calls.spoil, 1),
+    (Calls.abort, 2),
+    (Calls.unplaced, 1),
+    (Calls.wipe, 1),
 )
 """Every move but a plain decode, with its weight."""
 TOUR: tuple[Move, ...] = (
     *(Moves.remove, Moves.copy, Moves.shift, Moves.shift, Moves.shift, Moves.share, Moves.keep, Moves.divide),
     *(Workloads.context_shift, Workloads.prompt_reuse, Workloads.speculate, Workloads.parallel_samples),
-    *(Moves.mistake, Workloads.swap_slot, Workloads.swap_slot, Workloads.checkpoint),
+    *(Moves.mistake, Workloads.swap_slot, Workloads.swap_slot, Workloads.checkpoint, Calls.checkpoint),
 )
 """What every far case meets."""
 ALL_EDITS = tuple(move for move, weight in EDITS for _ in range(weight))
