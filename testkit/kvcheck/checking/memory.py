@@ -207,6 +207,8 @@ class MemoryCheck:
         when = " after the refusal" * after_refusal
         for seq, (low, high) in enumerate(bounds):
             highest = self.history.seqs[seq].next_pos - 1
+            if low == high == highest == -1:
+                continue
             answers = {"max": (high, highest, highest), "min": (low, *pos_min_range(self.history, seq))}
             for name, (got, first, last) in answers.items():
                 if not first <= got <= last:

@@ -31,7 +31,7 @@ class Calls(Moves):
         choices, options = self._choices, self._history.options
         others: dict[str, Any] = {
             "n_ctx": choices.pick((2 * options.n_ctx, max(options.n_ctx // 2, 1), options.n_ctx + 1)),
-            "n_seq_max": options.n_seq_max + choices.pick((1, -1)) or 2,
+            "n_seq_max": options.n_seq_max + choices.pick((-1 if self._is_far else 1, -1)) or 2,
             "kv_unified": not options.kv_unified,
             "swa_full": not options.swa_full,
             "n_rollback": 0 if options.n_rollback else 2,

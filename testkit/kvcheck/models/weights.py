@@ -6,6 +6,7 @@ every projection keeps the variance of its input, and states forget slowly.
 The values come from SHAKE-128 and exactly rounded arithmetic, so no NumPy version or platform changes a byte.
 """
 
+import functools
 import hashlib
 import math
 
@@ -13,9 +14,20 @@ import numpy as np
 
 from kvengine.ext import HostArray, Role, Weight
 
+_MOST_REMEMBERED = 2**15
+"""Numbers in one weight. The models of a run differ in a few settings, and share most of their weights."""
+
+
+def _stream(key: str, n_bytes: int) -> bytes:
+    return hashlib.shake_128(key.encode()).digest(n_bytes)
+
+
+_remembered_stream = functools.lru_cache(maxsize=512)(_stream)
+
 
 def random_values(weight: Weight, seed: int) -> HostArray:
-    stream = hashlib.shake_128(f"{seed}:{weight.name}".encode()).digest(2 * math.prod(weight.shape))
+    size = math.prod(weight.shape)
+    stream = (_remembered_stream if size <= _MOST_REMEMBERED else _stream)(f"{seed}:{weight.name}", 2 * size)
     uniform = np.frombuffer(stream, "<i2").astype(np.float32).reshape(weight.shape)  # from -2**15 to 2**15
     centre, radius = _range(weight)
     values: HostArray = uniform * np.float32(weight.gain * radius / 2**15) + np.float32(weight.gain * centre)

@@ -55,7 +55,7 @@ def judge(history: History, op: Operation) -> Verdict:
     if reason := _invalid(history, op):
         return Verdict(Duty.MUST_REFUSE, history, reason)
     after = history.after(op)
-    if reason := _invalid_result(after):
+    if reason := _invalid_result(history, after):
         return Verdict(Duty.MUST_REFUSE, history, reason)
     if reason := _excuse(history, op, after):
         return Verdict(Duty.MAY_REFUSE, after, reason)
@@ -149,8 +149,8 @@ def needs_axes(history: History, op: Operation, verdict: Verdict) -> bool:
     return any(past and new[0].pos > past[-1].pos + 1 for _, _, past, new in additions(history, op, verdict.after))
 
 
-def _invalid_result(after: History) -> Reason | None:
-    for sequence in after.seqs:
+def _invalid_result(before: History, after: History) -> Reason | None:
+    for sequence in [new for old, new in zip(before.seqs, after.seqs, strict=True) if new is not old]:
         positions = [entry.pos for entry in sequence.entries]
         if positions != sorted(positions):
             return Reason.REORDERS
@@ -170,7 +170,7 @@ def _excuse(before: History, op: Operation, after: History) -> Reason | None:
         return Reason.BACK_IN_VIEW
     if isinstance(op, Decode):
         for feed in op.feeds:
-            if len({before.seqs[seq].entries for seq in feed.seqs}) > 1:
+            if any(before.seqs[seq].entries != before.seqs[feed.seqs[0]].entries for seq in feed.seqs[1:]):
                 return Reason.SEPARATE
     if spec.attention and isinstance(op, Decode | SeqCp | Shift | Load):
         if room(after, None if isinstance(op, Load) and op.seq is None else op.ids()) < 0:

@@ -177,14 +177,14 @@ class History:
         added: dict[tuple[Entry, ...], tuple[Entry, ...]] = {}
         for seq in feed.seqs:
             old = seqs[seq]
-            if old.entries not in added:
+            if (past := old.entries if len(feed.seqs) > 1 else ()) not in added:  # a long past is slow to hash
                 positions = feed.positions(old.next_pos, image)
                 depth = old.entries[-1].record.depth if old.entries else 0
-                added[old.entries] = tuple(
+                added[past] = tuple(
                     Entry(Record(token, depth + i + 1, place=image.place(i) if image else None), positions[i])
                     for i, token in enumerate(feed.tokens)
                 )
-            entries = old.entries + added[old.entries]
+            entries = old.entries + added[past]
             rewindable = min(old.rewindable + len(feed.tokens), self.options.n_rollback)
             seqs[seq] = Sequence(entries, rewindable, old.n_shifts, max(old.peak, entries[-1].pos))
         return replace(self, seqs=tuple(seqs))

@@ -22,6 +22,8 @@ Piece = tuple[Sequence[Entry], Sequence[Entry]]
 
 _MOST_TOKENS, _MOST_SCORES = 128, 2**15
 """In one pass, which then stays in the processor's cache."""
+_MOST_LONG_SCORES = 2**21
+"""In a pass over one long sequence, so that its memory has a bound."""
 _CHECKPOINT_EVERY = _LATEST_STATES = 64
 
 
@@ -65,12 +67,13 @@ class OnePass:
 
     def _groups(self, pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         group: list[Piece] = []
-        n_tokens, seen = 0, set[Entry]()
+        n_tokens, seen, attends = 0, set[Entry](), bool(self.model.memory_spec.attention)
         for past, new in pieces:
             entries = (*past, *new)
-            for start in range(len(past), len(entries), _MOST_TOKENS):
-                part = entries[start : start + _MOST_TOKENS]
-                visible = entries[: start + len(part)] if self.model.memory_spec.attention else ()
+            step = min(_MOST_TOKENS, _MOST_LONG_SCORES // len(entries) + 1) if attends else _MOST_TOKENS
+            for start in range(len(past), len(entries), step):
+                part = entries[start : start + step]
+                visible = entries[: start + len(part)] if attends else ()
                 seen.update(visible)
                 n_tokens += len(part)
                 if group and (n_tokens > _MOST_TOKENS or n_tokens * len(seen) > _MOST_SCORES):
