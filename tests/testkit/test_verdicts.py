@@ -93,7 +93,7 @@ def test_a_crash_in_a_run_that_the_oracle_needs_is_blamed_on_that_run(command):
     case = case_file({**DECODE, "start": {"0": 5}})
     assert command(f"replay {case} --self-replay --target {ADAPTERS}:CrashesFarOut --json r.json").exit_code == 1
     [finding] = json.loads(Path("r.json").read_text())["findings"]
-    assert [op["start"] for op in finding["case"]["ops"]] == [{"0": 2039}]
+    assert [op["start"] for op in finding["case"]["ops"]] == [{"0": 2001}]  # the first position at which it crashes
 
 
 @pytest.mark.parametrize(
