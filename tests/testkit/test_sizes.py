@@ -23,6 +23,14 @@ def test_a_default_run_reaches_these_extremes():
     assert reached | least == reached
 
 
+@pytest.mark.parametrize(("turn", "least"), [(6, Extremes(length=257, batch=257)), (22, Extremes(sequences=65))])
+def test_a_server_gets_long_documents_and_many_requests_at_once(turn, least):
+    server = kvcheck.load_target("server")
+    outcome = kvcheck.run_case(server, drawn_case(server, "llama", 0, turn))
+    assert (outcome.failure, outcome.tally.extremes | least) == (None, outcome.tally.extremes)
+    assert outcome.counts["hits"] > 0
+
+
 def test_a_target_that_declares_no_limits_gets_small_cases_only():
     class Modest(kvcheck.EngineTarget):
         def capabilities(self, model, options):

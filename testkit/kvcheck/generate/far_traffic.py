@@ -38,6 +38,8 @@ class Openings(Traffic):
     def throng(self, size: int) -> Ops:
         """Many users at once, with one system prompt. One of them gives up."""
         system = Prompt(self._tokens(self._choices.pick((3, 16, 17))))
+        yield self._request(system, max_tokens=1, n=1)
+        yield Wait()
         requests = [self._request(system + self._tokens(1 + i % 3), max_tokens=2 + i % 3, n=1) for i in range(size)]
         yield from requests
         yield Abort(self._choices.pick(requests).id, 1)
