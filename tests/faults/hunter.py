@@ -52,9 +52,11 @@ CATCHES = []
 """The architecture and the place of each case that has caught the fault, the latest first."""
 
 
-def far_first(target, archs, seed, indexes=(*TURNS, *range(EXAMPLES))):
+def far_first(target, archs, seed, groups=(TURNS, range(EXAMPLES))):
     """The cases of a default run, the likeliest first. Each stands by itself, so the order changes nothing."""
-    for arch, index in dict.fromkeys((*CATCHES, *((arch, index) for index in indexes for arch in archs))):
+    archs = sorted(archs, key=lambda arch: {"granitehybrid": 0, "gemma3": 1}.get(arch, 2))  # these have most parts
+    places = [(arch, index) for group in groups for arch in archs for index in group]
+    for arch, index in dict.fromkeys((*CATCHES, *places)):
         if failure := kvcheck.run_case(target, drawn_case(target, arch, seed, index)).failure:
             CATCHES.insert(0, (arch, index))
             return {"arch": arch, "index": index, "kind": failure.kind}
@@ -62,7 +64,7 @@ def far_first(target, archs, seed, indexes=(*TURNS, *range(EXAMPLES))):
 
 
 def far_only(target, archs, seed):
-    return far_first(target, archs, seed, TURNS)
+    return far_first(target, archs, seed, [TURNS])
 
 
 def glance(target, archs, seed):
