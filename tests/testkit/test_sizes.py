@@ -53,7 +53,7 @@ def test_a_far_case_keeps_the_fixed_settings_and_uses_the_room_that_they_give():
 def test_a_far_case_survives_its_file_which_is_short(turn):
     text = format_case(case := drawn_case(ENGINE, "gemma3", 0, turn))
     assert parse_case(text) == case
-    assert len(text) < 6000
+    assert len(text) < 8000
 
 
 def typed(*ops):

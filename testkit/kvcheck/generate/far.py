@@ -54,8 +54,7 @@ class Openings(Workloads):
 
     def wrap(self, size: int) -> list[Op]:
         """Through a window of this size, and on until its cache has had to evict."""
-        options = self._history.options
-        n_cells = (size + options.n_rollback) * (options.n_seq_max if options.kv_unified else 1) + options.n_ubatch
+        n_cells = self._window_cells(size)
         return [self._decode(self._seq, size - 1), self._decode(self._seq, 2), self._decode(self._seq, n_cells - size)]
 
     def rewinds(self, size: int) -> list[Op]:
@@ -65,6 +64,9 @@ class Openings(Workloads):
         for back in (depth, depth, depth - 1, self._choices.size(1, max(depth, 1))):
             swap: list[Op] = [Save(seq), SeqRm(seq), Load(seq)] if len(ops) == 1 else []
             ops += [self._decode(seq, max(back, 1)), *swap, SeqRm(seq, 3), self._decode(seq, 1), SeqRm(seq, 3)]
+        for window in self._history.model.memory_spec.windows[:1]:  # just as its cache has had to evict
+            n_cells = min(self._window_cells(window.size), room(self._history, [seq]) - 1)
+            ops += [self._decode(seq, max(n_cells - 3, 1)), self._decode(seq, 1), SeqRm(seq, n_cells + 1 - depth)]
         return [*ops, self._decode(seq, max(depth, 1))]
 
     def high_ids(self, size: int) -> list[Op]:
@@ -73,8 +75,13 @@ class Openings(Workloads):
         return [self._decode(seq, 3) for seq in sorted({0, last // 2, last})]
 
     def forks(self, size: int) -> list[Op]:
-        others = range(1, len(self._history.seqs))
-        return [self._decode(0, 5), *(SeqCp(0, seq) for seq in others), *self._step_all()]
+        """All but one leave again, while others need cells: a count of users that stops short frees them too soon."""
+        last = len(self._history.seqs) - 1
+        ops: list[Op] = [self._decode(0, 5), *(SeqCp(0, seq) for seq in range(1, last + 1))]
+        for n_gone in range(1, last + 1):
+            at_edge = n_gone & (n_gone - 1) == 0 or n_gone & (n_gone + 1) == 0
+            ops += [SeqRm(n_gone - 1), *[self._decode(0, 6), SeqRm(0)] * at_edge]
+        return [*ops, self._decode(last, 1), *(SeqCp(last, seq) for seq in range(last)), *self._step_all()]
 
     def crowd(self, size: int) -> list[Op]:
         everyone = tuple(range(len(self._history.seqs)))
@@ -140,7 +147,9 @@ WINDOW = Direction(
     Openings.wrap, lambda size, choices: {**_long(3 * size, choices.size(16, 64)), "window": size}, ("window",)
 )
 REWIND = Direction(
-    Openings.rewinds, lambda size, choices: {**_long(size, choices.size(8, 512)), "n_rollback": size}, ("n_rollback",)
+    Openings.rewinds,
+    lambda size, choices: {**_long(3 * size, choices.size(size * 2 // 3, 2 * size)), "n_rollback": size},
+    ("n_rollback",),
 )
 IDS = Direction(Openings.high_ids, lambda size, _: _many(size, 128), _SEQUENCES)
 STREAMS = Direction(Openings.high_ids, lambda size, _: {**_many(size, 512), "kv_unified": False}, _SEQUENCES)
@@ -152,7 +161,7 @@ ROUNDS = Direction(Openings.rounds, lambda size, _: {"n_ctx": 96, "n_seq_max": 2
 
 TURNS: Mapping[int, tuple[Direction, int, int]] = {
     12: (POSITION, 2**15, 2**17),
-    17: (FORKS, 5, 17),
+    17: (FORKS, 9, 17),
     20: (BATCHES, 32, 64),
     23: (REWIND, 5, 17),
     36: (HOLES, 33, 65),

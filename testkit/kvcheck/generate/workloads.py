@@ -92,8 +92,12 @@ class Workloads(Calls):
 
     def _window_cache(self) -> tuple[int, int]:
         """The size of one of the model's windows, and the fewest cells that its cache is likely to have."""
-        options, size = self._history.options, min(self._choices.pick(self._history.model.memory_spec.windows).size, 32)
-        return size, (size + options.n_rollback) * (options.n_seq_max if options.kv_unified else 1) + options.n_ubatch
+        size = min(self._choices.pick(self._history.model.memory_spec.windows).size, 32)
+        return size, self._window_cells(size)
+
+    def _window_cells(self, size: int) -> int:
+        options = self._history.options
+        return (size + options.n_rollback) * (options.n_seq_max if options.kv_unified else 1) + options.n_ubatch
 
 
 Move = Callable[[Workloads], list[Op]]
