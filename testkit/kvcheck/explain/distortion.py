@@ -23,6 +23,8 @@ class Key(NamedTuple):
     """A further turn, at the rates of another layer."""
     index_turn: int = 0
     """A further turn of its index key alone."""
+    as_text: bool = False
+    """Whether a patch's key lacks the turn for its row and column."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,8 @@ class Distortion:
     """The recurrent states that are wrong, by name."""
     state_of: Record | None = None
     """Whose they are instead. None for zeros."""
+    place: tuple[int, int] | None = None
+    """The row and column that the new token, a patch, is taken to have."""
 
 
 def keys_of(entries: Sequence[Entry]) -> list[Key]:
@@ -49,9 +53,8 @@ def distorted_logits(model: Model, past: Sequence[Entry], new: Entry, distortion
 
 class _Distorted(Reference):
     def __init__(self, model: Model, past: Sequence[Entry], new: Entry, distortion: Distortion) -> None:
-        super().__init__(
-            model, past, [Entry(Record(new.record.token, new.record.depth, place=new.record.place), new.pos)]
-        )
+        record = Record(new.record.token, new.record.depth, place=distortion.place or new.record.place)
+        super().__init__(model, past, [Entry(record, new.pos)])
         self._distortion = distortion
 
     def attention(self, spec: AttentionSpec, q: HostArray, sinks: HostArray | None) -> HostArray:
@@ -74,7 +77,7 @@ class _Distorted(Reference):
 
 
 def _entry(spec: AttentionSpec, key: Key) -> Entry:
-    if not key.turn and not key.borrowed[0] and not key.index_turn:
+    if not key.turn and not key.borrowed[0] and not key.index_turn and not key.as_text:
         return Entry(key.record, key.pos)
     indexes = {}
     if indexer := spec.indexer:
@@ -83,4 +86,6 @@ def _entry(spec: AttentionSpec, key: Key) -> Entry:
     layer = spec.layer if spec.source is None else spec.source
     turned = rotated(spec.rope, key.record.keys[layer][None], np.array([key.turn]))
     turned = rotated(key.borrowed[1], turned, np.array([key.borrowed[0]]))
+    if key.as_text and key.record.place and spec.rope and spec.rope.axes:
+        turned = rotated(spec.rope, turned, -np.array([0, *key.record.place])[None, spec.rope.axes])
     return Entry(replace(key.record, keys={layer: turned[0]}, indexes=indexes), key.pos)

@@ -28,7 +28,7 @@ def draw_case(target: Target, recipe: Recipe, choices: Choices) -> Case:
     case = reach.case if reach else case
     history = History.empty(case.build_model(), case.context)
     capabilities = target.capabilities(history.model, case.context)
-    moves = MoveList(history, replace(capabilities, images=False) if case.self_replay else capabilities, recipe.strict)
+    moves = MoveList(history, capabilities, recipe.strict)
     if reach:
         moves.go_far(reach, choices)
         return replace(case, ops=tuple(moves.ops))
