@@ -43,7 +43,8 @@ class Openings(Workloads):
         """Kernels work in chunks: batches that end at a chunk's edge, and on either side of it."""
         seq, other = self._seq, self._other()
         lengths = [size, *(size // 2**i + near for i in (1, 2, 3) for near in (0, 1))]
-        ops: list[Op] = [self._decode(self._choices.pick((seq, other)), n) for n in self._choices.shuffled(lengths)]
+        lengths = [1, *self._choices.shuffled(lengths)]
+        ops: list[Op] = [self._decode(self._choices.pick((seq, other)), n) for n in lengths]
         return [*ops, Decode(tuple(self._feed((each,), size // 2)._replace(start=None) for each in {seq, other}))]
 
     def holes(self, size: int) -> list[Op]:

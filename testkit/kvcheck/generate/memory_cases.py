@@ -93,7 +93,7 @@ class MoveList:
             if any(2 * now < then for now, then in zip(self._extent(), extent, strict=True)):
                 self._history, self.ops[n_ops:] = history, []
                 later.append(move)
-        for move in later:
+        for move in (Workloads.second_prompt, *later):
             self._edit_and_look(move, choices, reach.scale)
         if len(self._history.live()) > FEW:  # and it saves probing each
             self._offer([SeqKeep(self._history.live()[-1])])

@@ -60,6 +60,12 @@ class Workloads(Calls):
         n_free = room(self._history, [self._seq]) + len(holes)
         return [*(SeqRm(self._seq, pos, pos + 1) for pos in holes), self._decode(self._seq, min(max(n_free, 1), 48))]
 
+    def second_prompt(self) -> list[Op]:
+        """About a whole micro-batch, in a context that has seen small ones and edits."""
+        n_ubatch, seq = self._history.options.n_ubatch, self._any_seq()
+        n = min(self._choices.size(n_ubatch // 2, n_ubatch + 1), room(self._history, [seq]) - 8, 300)
+        return [self._decode(seq, max(n, 1))]
+
     def overrun(self) -> list[Op]:
         """Outrun a window-size cache, then look back at what it has let go."""
         choices, history = self._choices, self._history
