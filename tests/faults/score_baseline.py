@@ -1,7 +1,9 @@
 """Whether a run against a baseline is green on an unchanged llama.cpp, and red on a changed one. Exits 1 if not."""
 
 import argparse
+import subprocess
 import sys
+import tempfile
 import time
 
 import kvcheck
@@ -10,12 +12,15 @@ from tests.faults.on_top import SUBTLE
 ARCHS = ("llama", "gemma3", "mamba2", "granitehybrid")
 
 
-def is_green_against_itself(target, seed):
-    results = [kvcheck.find_faults(target, arch, baseline=target, seed=seed) for arch in ARCHS]
-    verdicts = {str(result.verdict) for result in results}
-    n_old, n_fixed = sum(len(result.old) for result in results), sum(len(result.fixed) for result in results)
-    print(f"seed {seed}: {', '.join(verdicts)}; {n_old} old, {n_fixed} fixed", flush=True)
-    return verdicts == {"passed"} and not n_fixed
+def is_green_against_itself(seed, options):
+    build = str(kvcheck.load_target("llama.cpp").build.library)
+    with tempfile.TemporaryDirectory() as out:
+        line = ["run", "--lib", build, "--baseline-lib", build, "--seed", str(seed), "--out", out, *options]
+        done = subprocess.run([sys.executable, "-m", "kvcheck", *line], text=True, capture_output=True, check=False)
+    [verdict] = [line for line in done.stdout.splitlines() if " new, " in line] or [done.stderr]
+    is_green = verdict.startswith("passed: 0 new, 0 fixed")
+    print(f"seed {seed}: {verdict if is_green else done.stdout + done.stderr}", flush=True)
+    return is_green
 
 
 def is_reported(fault, seed):
@@ -28,13 +33,12 @@ def is_reported(fault, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="ci/score-baseline", description=__doc__)
-    parser.add_argument("job", choices=("itself", "planted"))
-    parser.add_argument("--target", default="llama.cpp", help="for `itself`")
+    parser = argparse.ArgumentParser(prog="ci/score-baseline", description=__doc__, allow_abbrev=False)
+    parser.add_argument("job", choices=("itself", "planted"), help="`itself` passes other options to `kvcheck run`")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    arguments = parser.parse_args()
+    arguments, options = parser.parse_known_args()
     if arguments.job == "itself":
-        trials = [is_green_against_itself(arguments.target, seed) for seed in arguments.seeds]
+        trials = [is_green_against_itself(seed, options) for seed in arguments.seeds]
     else:
         trials = [is_reported(fault, seed) for seed in arguments.seeds for fault in SUBTLE]
     print(f"{sum(trials)} of {len(trials)}")

@@ -72,8 +72,8 @@ class Triage:
     def _standing(self, case: Case, outcome: Outcome) -> Standing:
         return self._baseline.standing(case, outcome) if self._baseline else Standing.NEW
 
-    def _match(self, case: Case, outcome: Outcome) -> Known | Finding | None:
-        result, standing = self._result, self._standing(case, outcome)
+    def _match(self, case: Case, outcome: Outcome, standing: Standing | None = None) -> Known | Finding | None:
+        result, standing = self._result, standing or self._standing(case, outcome)
         seen: list[Known | Finding] = [each for each in result.known if each not in result.too_common]
         seen += result.findings if standing is not Standing.OLD else ()
         seen += (old for old in result.old if standing is not Standing.NEW)
@@ -123,23 +123,23 @@ class Triage:
 
     def _add(self, case: Case, outcome: Outcome, n_ops: int, *, shrink: bool, n_cases: int = 1) -> Standing:
         assert outcome.failure is not None
-        result, was_new = self._result, self._standing(case, outcome) is Standing.NEW
-
+        result, standing = self._result, self._standing(case, outcome)
         try:
             if shrink and not outcome.failure.flaky:
-                case, outcome = self._shrink(case, outcome, wanted=functools.partial(self._is_unlisted, was_new))
+                case, outcome = self._shrink(case, outcome, wanted=functools.partial(self._is_unlisted, standing))
             new = replace(self._finding(case, outcome), n_ops_before=n_ops, n_cases=n_cases)
             self._list(new, result.old if _is_old(new) else result.findings)
         except BaseException:  # the run is ending: keep the failure as it stands
             assert outcome.failure is not None
             pattern = Pattern(frozenset({outcome.failure.kind}), labels(case))
-            result.findings += [Finding(case, outcome, pattern, n_ops, row=result.name)] * was_new
+            result.findings += [Finding(case, outcome, pattern, n_ops, row=result.name)] * (standing is Standing.NEW)
             raise
         return new.standing
 
-    def _is_unlisted(self, must_be_new: bool, case: Case, outcome: Outcome) -> bool:
-        return self._match(case, outcome) is None and not (
-            must_be_new and self._standing(case, outcome) is not Standing.NEW
+    def _is_unlisted(self, standing: Standing, case: Case, outcome: Outcome) -> bool:
+        """A new fault must stay new as it shrinks. The baseline is asked about an old one only once it is shrunk."""
+        return self._match(case, outcome, standing) is None and (
+            standing is not Standing.NEW or self._standing(case, outcome) is Standing.NEW
         )
 
     def _finding(self, case: Case, outcome: Outcome) -> Finding:

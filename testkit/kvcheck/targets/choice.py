@@ -69,6 +69,7 @@ class TargetChoice:
         """Do the slow part of `make` that is safe before a fork."""
         if self.name.lower() == "llama.cpp":
             self.make()  # it reads the header, and loads no library
+            importlib.import_module("gguf")
 
     def make(self) -> Target:
         name = self.name.lower()
