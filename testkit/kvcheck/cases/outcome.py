@@ -78,6 +78,8 @@ class Failure:
     """Whether it is a crash that did not come again in a fresh process."""
     leaks: bool = False
     """Whether a request was answered from another's content."""
+    patch: tuple[int, int] | None = None
+    """For a wrong row of an image, whose patches share a position: its row and column there."""
 
     def __post_init__(self) -> None:
         for name in ("message", "details"):

@@ -5,15 +5,17 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from kvcheck.cases.case import split_settings
 from kvcheck.errors import UsageError
 from kvcheck.generate.recipe import Recipe
-from kvcheck.models.catalogue import arch_like, arch_of, canonical_name, every_name
+from kvcheck.models.catalogue import arch_like, arch_of, every_name
+from kvcheck.models.promoted import name_for
 from kvcheck.models.served import SERVED
 from kvcheck.search.sweep import Subject
 from kvcheck.targets.protocol import Target
 from kvcheck.targets.setup import build_of, format_of
 
-ONE_OF_EACH_KIND = ("llama", "gemma3", "deepseek32", "mamba2", "granitehybrid")
+ONE_OF_EACH_KIND = ("llama", "gemma3", "deepseek32", "qwen3vl", "mamba2", "granitehybrid")
 ALL = "all"
 
 
@@ -31,7 +33,7 @@ def subjects(words: Sequence[str], recipe: Recipe, target: Target) -> dict[str, 
         names = {}
         for word in words or ONE_OF_EACH_KIND:
             if not _is_pattern(word):
-                names[canonical_name(word, format_of(target), build)] = True
+                names[name_for(word, split_settings(fixed)[0], format_of(target), build)] = True
             elif matching := [name for name in every_name(format_of(target), build) if _matches(name, word)]:
                 names |= {name: False for name in matching if name not in names}
             else:
