@@ -109,8 +109,9 @@ class Session:
     def __getattr__(self, name):
         own = getattr(self.inner, name)
 
-        def call(*arguments):
-            result = self.changes[name](self, *arguments) if name in self.changes else own(*arguments)
+        def call(*arguments, **keywords):
+            is_changed = name in self.changes and not keywords
+            result = self.changes[name](self, *arguments) if is_changed else own(*arguments, **keywords)
             self.calls.add(name)
             return result
 
@@ -119,7 +120,7 @@ class Session:
 
 class Planted:
     def __init__(self, engine, fault):
-        self.inner, self.changes = kvcheck.load_target(engine), (FAULTS | SUBTLE)[fault]
+        self.inner, self.changes = kvcheck.load_target(engine), (FAULTS | SUBTLE | {"nothing": {}})[fault]
         for name in ("name", "version", "isolated", "model_format", "build", "capabilities"):
             setattr(self, name, getattr(self.inner, name, None))
 

@@ -23,11 +23,11 @@ def is_green_against_itself(seed, options):
     return is_green
 
 
-def is_reported(fault, seed):
+def is_reported(fault, seed, archs=ARCHS):
     start, planted = time.monotonic(), f"tests.faults.on_top:llama.cpp+{fault}"
-    results = (kvcheck.find_faults(planted, arch, baseline="llama.cpp", seed=seed, max_findings=1) for arch in ARCHS)
+    results = (kvcheck.find_faults(planted, arch, baseline="llama.cpp", seed=seed, max_findings=1) for arch in archs)
     found = next((result.findings[0] for result in results if result.findings), None)
-    how = f"{found.failure.kind} in {found.case.arch}, in {len(found.case.ops)} steps" if found else "ESCAPES"
+    how = f"{found.failure.kind} in {found.case.arch}, in {len(found.case.ops)} steps" if found else "nothing is new"
     print(f"{fault}: {how}, after {time.monotonic() - start:.0f} s", flush=True)
     return found is not None
 
@@ -40,6 +40,7 @@ def main():
     if arguments.job == "itself":
         trials = [is_green_against_itself(seed, options) for seed in arguments.seeds]
     else:
+        assert not is_reported("nothing", 0, ARCHS[:1]), "the wrapper itself changes something"
         trials = [is_reported(fault, seed) for seed in arguments.seeds for fault in SUBTLE]
     print(f"{sum(trials)} of {len(trials)}")
     return not all(trials)

@@ -1,5 +1,6 @@
 """Did my change break anything, and which commit did?"""
 
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -71,6 +72,16 @@ def test_a_model_that_only_the_baseline_runs_is_not_skipped():
 def test_a_fault_in_a_model_that_the_baseline_lacks_is_new():
     [finding] = compare(adapters.DropsARow, adapters.LacksMamba, "mamba2", max_findings=1).findings
     assert finding.in_baseline.unsupported == "no such model"
+
+
+def test_a_fault_in_a_call_that_the_baseline_lacks_is_new_and_says_so():
+    class NoKeep(adapters.Fixed):
+        def capabilities(self, model, options):
+            return dataclasses.replace(super().capabilities(model, options), ops=("decode", "seq_div"))
+
+    findings = compare(adapters.TwoFaults, NoKeep).findings
+    lacks = {finding.pattern.ops: finding.in_baseline.unsupported for finding in findings}
+    assert (lacks["seq_div",], "seq_keep" in lacks["seq_keep",]) == (None, True)
 
 
 def test_a_crash_that_never_comes_again_is_neither_new_nor_passed(tmp_path, monkeypatch):

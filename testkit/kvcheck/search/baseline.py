@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Outcome
+from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.errors import UsageError
 from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.patterns import SILENT
@@ -75,7 +75,11 @@ class Baseline:
                 return replace(finding, standing=Standing.OLD)
         if flaky and sum(run(case).failure is not None for _ in range(_FLAKY_RUNS)) < _FLAKY_FAILURES:
             return replace(finding, standing=Standing.UNCLEAR)
-        return replace(finding, standing=Standing.NEW, in_baseline=replace(self.run(case), steps=()))
+        other = self.run(case)
+        pairs = zip(outcome.steps, other.steps, strict=False)
+        lacked = next((old.note for new, old in pairs if old.status is Status.NOT_SENT is not new.status), None)
+        other = replace(other, steps=(), unsupported=other.unsupported or lacked)
+        return replace(finding, standing=Standing.NEW, in_baseline=other)
 
 
 def _alike(one: Outcome, other: Outcome) -> bool:
