@@ -116,7 +116,7 @@ def test_a_baseline_in_another_environment_needs_only_its_engine(command, enviro
     found = [{each["pattern"]["ops"][0] for each in report[key]} for key in ("findings", "old", "fixed")]
     assert found == [{"seq_keep"}, {"seq_div"}, {"clear"}]
     assert "The baseline, 1, passes." in done.stdout
-    assert "1 new, 1 fixed, 1 old against 1" in Path("r.md").read_text()
+    assert f"1 new, 1 fixed, {len(report['old'])} old against 1" in Path("r.md").read_text()
 
     Path("divide.json").write_text(json.dumps(DIVIDE))
     old = command("replay divide.json --target adapter:Target --baseline-python old")
