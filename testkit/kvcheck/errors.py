@@ -51,7 +51,7 @@ def as_usage_errors() -> Iterator[None]:
     """What is raised outside the calls of a session is no finding, and no pass either."""
     try:
         yield
-    except (UsageError, EngineError, OSError):
+    except (UsageError, EngineError, OSError, GeneratorExit):
         raise
     except MemoryError as error:
         raise UsageError(f"kvcheck ran out of memory; try a smaller model or fewer --jobs. {error}".strip()) from None

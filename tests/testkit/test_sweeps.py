@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import kvcheck
 from kvengine.ext import architectures
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +52,18 @@ def test_one_that_cannot_be_set_up_crashes_or_hangs_is_one_row(command):
         (["qwen3moe"], "hang"),
     ]
     assert [result["n_cases"] for result in report["results"] if result["name"].startswith("mamba")] == [2, 2]
+
+
+class InterruptedOnMamba(kvcheck.EngineTarget):
+    def open(self, model, options):
+        if model.arch == "mamba2":
+            raise KeyboardInterrupt
+        return super().open(model, options)
+
+
+def test_an_interrupt_is_no_trouble_of_the_rows_that_wait_their_turn(command):
+    done = command(f"run llama mamba2 --target {__name__}:InterruptedOnMamba --in-process --json r.json")
+    assert (done.exit_code, [result["trouble"] for result in read("r.json")["results"]]) == (130, ["", ""])
 
 
 def test_a_setting_that_a_matched_architecture_lacks_skips_it(command):
