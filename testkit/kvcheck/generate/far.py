@@ -81,7 +81,7 @@ class Openings(Workloads):
         ops: list[Op] = [self._decode(0, 5), *(SeqCp(0, seq) for seq in range(1, last + 1))]
         for n_gone in range(1, last + 1):
             at_edge = n_gone & (n_gone - 1) == 0 or n_gone & (n_gone + 1) == 0
-            ops += [SeqRm(n_gone - 1), *[self._decode(0, 6), SeqRm(0)] * at_edge]
+            ops += [SeqRm(n_gone - 1), self._decode(0, 6), SeqRm(0)] if at_edge else [SeqRm(n_gone - 1)]
         return [*ops, self._decode(last, 1), *(SeqCp(last, seq) for seq in range(last)), *self._step_all()]
 
     def crowd(self, size: int) -> list[Op]:
