@@ -13,7 +13,7 @@ from kvcheck.findings.confirmation import doubt_about
 from kvcheck.findings.finding import Finding
 from kvcheck.report.contents import Commands, Entry, Report, key_of
 from kvcheck.report.issue import issue_text
-from kvcheck.search.results import Result, grouped
+from kvcheck.search.results import Result
 from kvcheck.targets.choice import TargetChoice
 from kvcheck.targets.protocol import Reproducing
 from kvcheck.targets.setup import build_of
@@ -33,7 +33,7 @@ class Filer:
         """The first finding of each pattern. A run that is being cut short has no time for programs."""
         if (seen := _identities(report.results)) == self._seen:
             return
-        for group in grouped(finding for result in report.results for finding in result.findings):
+        for group in (entry.findings for entry in report.entries):
             text, folder = key_of(group[0]), self._folder(group[0])
             try:
                 if text not in self.filed:

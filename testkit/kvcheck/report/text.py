@@ -121,7 +121,11 @@ def describe_entry(entry: Entry, report: Report) -> str:
 def describe_comparison(report: Report) -> list[str]:
     """A line for each fault that is not new."""
     entries = [(name, entry) for name, entries in report.comparison.items() for entry in entries]
-    return [f"{name}: {title(entry.finding)}, in {listed(entry.rows)}" for name, entry in entries]
+    return [
+        f"{name}: {title(entry.finding)}, in {listed(entry.rows)}" + f" ({words})" * bool(words)
+        for name, entry in entries
+        for words in [entry.finding.pattern.message.rpartition(": ")[2].replace("*", "…")]
+    ]
 
 
 def describe_verdict(report: Report) -> str:

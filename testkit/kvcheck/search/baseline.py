@@ -76,9 +76,7 @@ class Baseline:
         if flaky and sum(run(case).failure is not None for _ in range(_FLAKY_RUNS)) < _FLAKY_FAILURES:
             return replace(finding, standing=Standing.UNCLEAR)
         other = self.run(case)
-        pairs = zip(outcome.steps, other.steps, strict=False)
-        lacked = next((old.note for new, old in pairs if old.status is Status.NOT_SENT is not new.status), None)
-        other = replace(other, steps=(), unsupported=other.unsupported or lacked)
+        other = replace(other, steps=(), unsupported=other.unsupported or _step_left_out(outcome, other))
         return replace(finding, standing=Standing.NEW, in_baseline=other)
 
 
@@ -92,3 +90,13 @@ def _nearly_fails(outcome: Outcome, other: Outcome) -> bool:
     """A small fault that both builds have can fall on either side of the tolerance."""
     error = outcome.failure.error if outcome.failure else None
     return not other.failure and error is not None and other.tally.error > error / 2
+
+
+def _step_left_out(outcome: Outcome, other: Outcome) -> str | None:
+    """A baseline that did not carry out a step has not passed the case."""
+    for number, (new, old) in enumerate(zip(outcome.steps, other.steps, strict=False), 1):
+        if old.status is not new.status and old.status is Status.NOT_SENT:
+            return old.note
+        if old.status is Status.REFUSED and new.status is Status.ACCEPTED:
+            return f"it refuses step {number}"
+    return None
