@@ -1,6 +1,8 @@
 """Asking a llama.cpp build which architectures it has, and how it runs a model."""
 
+import contextlib
 import functools
+import hashlib
 import json
 import os
 import signal
@@ -16,6 +18,7 @@ from kvcheck.models.gguf.recipes import NOT_CAUSAL
 from kvcheck.native.build import Build
 from kvcheck.native.names import architecture_names
 from kvengine import ModelError
+from kvengine.ext import staged
 
 HOW_TO_GET = "pass --lib with a llama.cpp build, or set $KVCHECK_LLAMA_CPP"
 _SECONDS = 120
@@ -65,14 +68,33 @@ def complete(build: Build, header: Header) -> tuple[Header, Observed]:
 
 @functools.lru_cache(maxsize=64)
 def _completed(build: Build, frozen: str) -> tuple[Header, Observed]:
+    """The answer takes a second or so, and each worker needs it, so it is also kept in the user's cache."""
+    kept = _cache_file(build, frozen)
+    with contextlib.suppress(OSError, ValueError):
+        answer = json.loads(kept.read_text(encoding="utf-8"))
+        return Header.of(answer["header"]), Observed(**answer["observed"])
     header = Header.of(json.loads(frozen))
     with tempfile.TemporaryDirectory() as scratch:  # made here, since an abort cleans nothing up
         fit = _ask(build, path := Path(scratch, "model.gguf"), header, optional="indexer")
         if fit.failure and fit.absent and (fuller := _ask(build, path, fit.header, optional="")).observed:
             fit = fuller
-    if fit.header and fit.observed:
-        return fit.header, fit.observed
-    raise ModelError(f"llama.cpp does not run this {header.arch}: {fit.failure}{_suspects(header, fit)}")
+    if not (fit.header and fit.observed):
+        raise ModelError(f"llama.cpp does not run this {header.arch}: {fit.failure}{_suspects(header, fit)}")
+    with contextlib.suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with staged(kept) as draft:
+            draft.write_text(json.dumps(asdict(fit)), encoding="utf-8")
+    return fit.header, fit.observed
+
+
+def _cache_file(build: Build, frozen: str) -> Path:
+    """Another one if the library is built again, or if the code in this folder changes."""
+    status = build.library.stat()
+    key = hashlib.sha256(f"{build.library.resolve()} {status.st_mtime_ns} {status.st_size} {frozen}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        key.update(source.read_bytes())
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache, "kvcheck", "headers", f"{key.hexdigest()[:32]}.json")
 
 
 def _suspects(given: Header, fit: Fit) -> str:
