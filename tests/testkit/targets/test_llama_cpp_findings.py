@@ -8,8 +8,10 @@ import pytest
 
 import kvcheck
 from kvcheck import Case, ContextOptions, Kind, SeqCp, SeqRm
+from kvcheck.cases.files import parse_unbuilt
 from kvcheck.findings.known import load_known
 from kvcheck.targets.choice import TargetChoice
+from kvcheck.targets.setup import suited
 from kvcheck.workers.pool import Pool
 from tests.every_call import EVERY_CALL, decode
 
@@ -23,6 +25,12 @@ KNOWN = ROOT / "known" / "llama.cpp-9222.toml"
 @pytest.fixture(scope="module")
 def runner():
     with Pool(TargetChoice("llama.cpp")) as runner:
+        yield runner
+
+
+@pytest.fixture(scope="module")
+def newest(newest_llama_cpp):
+    with Pool(TargetChoice("llama.cpp", lib=str(newest_llama_cpp))) as runner:
         yield runner
 
 
@@ -46,10 +54,19 @@ def standalone(runner, case, outcome, folder):
 @pytest.mark.needs("cc")
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.json")), ids=lambda path: path.stem)
 def test_a_finding_still_fails_and_its_program_shows_it(pinned, tmp_path, path):
-    case = kvcheck.load_case(path)
-    outcome = pinned.run(case)
+    assert_shows(pinned, kvcheck.load_case(path), tmp_path)
+
+
+@pytest.mark.needs("cc", "newest-llama.cpp")
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("newest/*.json")), ids=lambda path: path.stem)
+def test_a_finding_of_the_newest_alone_still_fails_and_its_program_shows_it(newest, tmp_path, path):
+    assert_shows(newest, suited(parse_unbuilt(path.read_text()), newest.target), tmp_path)
+
+
+def assert_shows(runner, case, folder):
+    outcome = runner.run(case)
     assert outcome.failure, outcome.unsupported
-    result = standalone(pinned, case, outcome, tmp_path)
+    result = standalone(runner, case, outcome, folder)
     if outcome.failure.kind is Kind.CRASH:
         assert result.returncode not in (0, 1, 2)
     else:

@@ -36,7 +36,7 @@ _CALLS: dict[str, tuple[str, ...]] = {
 _EXCUSED = {
     r"llama_(get_state_size|(copy|set)_state_data|(load|save)_session_file)": "an old name of a llama_state call",
     r"llama_memory_breakdown_print": "it only logs",
-    r"llama_batch_ext_set_embd_state\w*": "a hidden state for a draft model, which is an input and no memory",
+    r"llama_(batch_ext_set_embd|set_ctx)_state\w*": "a hidden state for a draft model, which is an input and no memory",
 }
 _RECENT_FIELDS = {"kv_unified": "kv_unified", "swa_full": "swa_full", "n_rollback": "n_rs_seq"}
 """By the option that sets each."""

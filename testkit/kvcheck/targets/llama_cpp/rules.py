@@ -121,7 +121,13 @@ def _places_go_back(history: History, op: Operation, verdict: Verdict) -> bool:
     )
 
 
+def _outruns_rows(history: History, op: Operation, verdict: Verdict) -> bool:
+    highest = max(sequence.next_pos for sequence in verdict.after.seqs)
+    return isinstance(op, Decode) and _compressed(history) and highest > max(history.options.n_ctx, 1024)
+
+
 QUIRKS = (
+    Rule("compressed keys have a row for each block of positions, so a position past n_ctx aborts", _outruns_rows),
     Rule("tokens of one position see each other by row and column, not in the order they came", _places_go_back),
     Rule("a position belongs to a cell, so moving a shared one moves every sequence that has it", _moves_shared),
     Rule("a copy takes the source's latest recurrent state, whatever its range", _copies_earlier_state),
