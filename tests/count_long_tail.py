@@ -1,8 +1,8 @@
-"""Count the long tail: build each causal model of transformers and of llama.cpp tiny, load it, and run it.
+"""Count the long tail: build each causal model of transformers, llama.cpp and mlx-lm tiny, load it, and run it.
 
 A model counts if its library loads what was written and gives finite logits, and if its sparse attention, where it
-has that, changes them. The status is 1 if under 95% of either library's models count, or if a model that is not causal
-lacks the mark that keeps the fuzzer off it.
+has that, changes them. The status is 1 if under 95% of transformers' or llama.cpp's models count, or if a model that is
+not causal lacks the mark that keeps the fuzzer off it.
 """
 
 import argparse
@@ -42,6 +42,11 @@ def transformers_logits(path, prompts):
     return [loaded(torch.tensor([tokens]), use_cache=False).logits[0].detach().numpy() for tokens in prompts]
 
 
+def mlx_lm_logits(model, prompts):
+    session = load_target("mlx-lm").open(model, kvcheck.ContextOptions())
+    return [session.forward(tokens) for tokens in prompts]
+
+
 def llama_cpp_logits(model, tokens, build=None, **options):
     target = load_target("llama.cpp", lib=build and build.library)
     session, n = target.open(model, kvcheck.ContextOptions(n_seq_max=1, **options)), len(tokens)
@@ -66,6 +71,8 @@ def measure(name, model_format, build):
         size = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
         if model_format == "hf":
             usual, changed = transformers_logits(path, prompts)
+        elif model_format == "mlx":
+            usual, changed = mlx_lm_logits(model, prompts)
         else:
             usual, changed = (llama_cpp_logits(model, tokens, build, **model.options) for tokens in prompts)
             if model.options and not effect_of_selecting(model, build) > 1e-2:
@@ -88,7 +95,7 @@ def count(model_format, build):
     kinds, sizes, signals, unmarked = {}, [], [], []
     for name in long_tail.installed(model_format, build):
         try:
-            kind, unfit, size, before, after = (measure if model_format == "hf" else measure_apart)(
+            kind, unfit, size, before, after = (measure_apart if model_format == "gguf" else measure)(
                 name, model_format, build
             )
         except Exception as error:
@@ -114,7 +121,7 @@ def count(model_format, build):
     )
     if unmarked:
         print(f"not causal, and not marked so: {', '.join(unmarked)}")
-    return kinds, len(sizes) >= 0.95 * len(kinds) and not unmarked
+    return kinds, (len(sizes) >= 0.95 * len(kinds) or model_format == "mlx") and not unmarked
 
 
 def main():

@@ -1,3 +1,4 @@
+import dataclasses
 import random
 import shutil
 
@@ -11,10 +12,12 @@ from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.memory_cases import draw_setup
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models import catalogue, long_tail
+from kvcheck.models.gguf import library
 from kvcheck.models.gguf import model as gguf_model
 from kvcheck.models.gguf.header import Header, read_gguf_header
 from kvcheck.models.gguf.mend import mended
 from kvcheck.models.hf import library as hf_library
+from kvcheck.models.hf import mlx_model
 from kvcheck.native.binding import Library, read_header
 from kvcheck.native.build import find_build
 from kvengine import ModelError
@@ -108,13 +111,15 @@ def test_a_mutated_header_is_shrunk_or_refused(big_header, without_llama_cpp):
 
 def test_without_the_libraries_the_listing_says_how_to_get_more(without_llama_cpp, monkeypatch, capsys):
     monkeypatch.setattr(hf_library, "causal_types", tuple)
+    monkeypatch.setattr(mlx_model, "own_types", tuple)
     assert call("listing", {"as_json": False, "lib": None}) == 0
-    *rows, transformers, llama_cpp = capsys.readouterr().out.splitlines()[1:]
+    *rows, transformers, llama_cpp, mlx_lm = capsys.readouterr().out.splitlines()[1:]
     assert len(rows) == len(architectures())
     assert "pip install '.[transformers]'" in transformers
     assert "--lib" in llama_cpp
-    for name, library in (("opt", "transformers"), ("command-r", r"llama\.cpp")):
-        with pytest.raises(ModelError, match=f"comes from {library}, which is missing"):
+    assert "pip install '.[mlx]'" in mlx_lm
+    for name, source in (("opt", "transformers"), ("command-r", r"llama\.cpp")):
+        with pytest.raises(ModelError, match=f"comes from {source}, which is missing"):
             catalogue.canonical_name(name)
 
 
@@ -263,3 +268,25 @@ def test_an_lfm3_file_with_the_older_name_of_its_last_norm_still_loads(monkeypat
     assert (older - newer, newer - older) == ({"token_embd_norm.weight"}, {"output_norm.weight", "rope_freqs.weight"})
     for name in ("older", "newer"):
         assert kvengine.Model.load(tmp_path / f"{name}.gguf").fingerprint == model.fingerprint
+
+
+@pytest.mark.needs("llama.cpp")
+def test_a_completed_header_is_kept_until_it_is_damaged_or_the_build_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    asked, ask, build = [], library._ask, find_build()
+    monkeypatch.setattr(library, "_ask", lambda *given, **named: asked.append(given) or ask(*given, **named))
+
+    def written():
+        library._completed.cache_clear()
+        long_tail.named("olmo2", "gguf", 0, {}, build).save(tmp_path / "model.gguf")
+        return (tmp_path / "model.gguf").read_bytes()
+
+    assert (written(), len(asked)) == (first := written(), 1)
+    assert len(asked) == 1
+    [kept] = tmp_path.rglob("*.json")
+    kept.write_text("{")
+    assert (written(), len(asked)) == (first, 2)
+    (other := tmp_path / "libllama.so").write_bytes(b"")
+    before = library._cache_file(dataclasses.replace(build, library=other), "")
+    other.write_bytes(b"built again")
+    assert library._cache_file(dataclasses.replace(build, library=other), "") != before

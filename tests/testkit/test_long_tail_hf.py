@@ -32,7 +32,7 @@ TWO_DECODES = (Decode((Feed((0,), tuple(range(5, 17))),)), Decode((Feed((0,), (3
 
 def make(output, arch=None, like=None, settings=(), dtype="f32"):
     given = {"arch": arch, "like": like, "lib": None, "output": output, "settings": list(settings)}
-    return call("make", {**given, "seed": 0, "dtype": dtype})
+    return call("make", {**given, "seed": 0, "dtype": dtype, "for_mlx_lm": False})
 
 
 def saved(folder, arch, **settings):

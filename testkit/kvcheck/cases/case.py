@@ -22,6 +22,8 @@ class ContextOptions(MemoryOptions):
     flash_attn: bool = False
     poison: bool = False
     n_gpu_layers: int | None = None
+    max_kv_size: int | None = None
+    """A token sees no more than so many: the first 4, and the latest. Only self-replay can judge that."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,6 +34,8 @@ class ContextOptions(MemoryOptions):
             raise OptionError(f"cache must be a name, not {self.cache!r}")
         if self.n_gpu_layers is not None and (type(self.n_gpu_layers) is not int or self.n_gpu_layers < 0):
             raise OptionError(f"n_gpu_layers must be a whole number from 0, or null, not {self.n_gpu_layers!r}")
+        if self.max_kv_size is not None and (type(self.max_kv_size) is not int or self.max_kv_size < 5):
+            raise OptionError(f"max_kv_size must be a whole number from 5, or null, not {self.max_kv_size!r}")
 
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

@@ -30,7 +30,7 @@ def main(
     source = Path(str(values.get("like", "")))
     if "like" in values and output.resolve() in (source.resolve(), source.resolve().parent):
         raise UsageError(f"writing to {output} would replace {source}; give another --output")
-    values = settings_for(arch or "", values, format_of(output))
+    values = settings_for(arch or "", values, "mlx" if for_mlx_lm else format_of(output))
     model = build_model(arch or arch_like(source, build), values, build)
     if for_mlx_lm:
         save_for_mlx_lm(model, output, dtype.lower())

@@ -72,6 +72,8 @@ def _require_setting(name: str, value: Any, archs: Sequence[str]) -> None:
         if value not in get_args(MemoryKind):
             raise UsageError(unknown("kind of memory", value, get_args(MemoryKind)))
         return
+    if name in OPTION_NAMES and value == "*":
+        return
     if name in OPTION_NAMES:
         makers: list[Callable[[], object]] = [lambda: ContextOptions(**{name: value})]
     elif archs and all("*" in a or a in exact.keys() - PROMOTED for a in archs) and name not in ("seed", "format"):

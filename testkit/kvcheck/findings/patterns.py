@@ -30,7 +30,7 @@ class Pattern:
     ops: tuple[str, ...] = ()
     """Labels that occur in this order, with anything between them. `|` separates alternatives."""
     when: Mapping[str, Any] = field(default_factory=dict)
-    """Options, hyperparameters and the kind of `memory`, each with its value or a list of values."""
+    """Options, hyperparameters and the kind of `memory`, each with its value, a list, or `*` for any but null."""
     batching: Batching | None = None
     message: str = ""
     """Text that the failure's message contains. `*` stands for anything."""
@@ -56,6 +56,8 @@ class Pattern:
         when = {name: value for name, value in when.items() if name not in (*PATH_SETTINGS, "poison")}
         if case.context.changed().get("n_ubatch") == 1:  # a switch in effect: engines have another path for one token
             when["n_ubatch"] = 1
+        if "max_kv_size" in case.context.changed():
+            when["max_kv_size"] = "*"
         needed = (b for b in Batching if (split := unbatched(case, b)).ops != case.ops and not run(split).failure)
         causes = frozenset(filter(None, [failure.cause]))
         return cls(kinds, labels(case), when, next(needed, None), message, outcome.reached, causes)
@@ -83,7 +85,8 @@ class Pattern:
         settings = {**vars(getattr(model, "hparams", case)), **case.model, **vars(case.context)}
         settings["memory"] = model.memory_spec.kind
         for name, wanted in self.when.items():
-            if lowered(settings.get(name)) not in lowered(wanted if isinstance(wanted, list) else [wanted]):
+            value = "*" if wanted == "*" and settings.get(name) is not None else lowered(settings.get(name))
+            if value not in lowered(wanted if isinstance(wanted, list) else [wanted]):
                 return False
         if self.batching and unbatched(case, self.batching).ops == case.ops:
             return False

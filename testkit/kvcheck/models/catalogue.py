@@ -77,6 +77,8 @@ def settings_for(arch: str, settings: Mapping[str, Any], model_format: str | Non
             raise ModelError(f"a model like {path} keeps that file's format, and one like {wanted} is needed here")
     if model_format is None or settings.keys() & {"like", "path"} or means_exact(arch, settings):
         return dict(settings)
+    if model_format == "mlx":  # a type that transformers has keeps that format, so that a case suits both
+        model_format = in_long_tail(arch, model_format, None)[1]
     if settings.get("format", model_format) != model_format:
         raise ModelError(f"the format must be {model_format} here, not {settings['format']}")
     return {**settings, "format": model_format}

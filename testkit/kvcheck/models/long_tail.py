@@ -11,24 +11,34 @@ from kvcheck.models.gguf import library as gguf_library
 from kvcheck.models.gguf.header import is_gguf
 from kvcheck.models.gguf.model import TinyGgufModel
 from kvcheck.models.hf import library as hf_library
+from kvcheck.models.hf import mlx_model
 from kvcheck.models.hf.model import ShrunkHfModel, read_config
 from kvcheck.native.build import Build, default_build
 from kvengine import ModelError
 from kvengine.ext import folded_name as folded
 
-LIBRARIES = {"hf": "transformers", "gguf": "llama.cpp"}
+LIBRARIES = {"hf": "transformers", "gguf": "llama.cpp", "mlx": "mlx-lm"}
 """By the format that each reads. The first that has a name is its default."""
-HOW_TO_GET = {"hf": hf_library.HOW_TO_GET, "gguf": gguf_library.HOW_TO_GET}
+_ALSO_READS = {"mlx": ("hf",)}
+"""An "mlx" model is a Hugging Face folder of a type that transformers lacks."""
+HOW_TO_GET = {"hf": hf_library.HOW_TO_GET, "gguf": gguf_library.HOW_TO_GET, "mlx": mlx_model.HOW_TO_GET}
 KINDS_FILE = Path(__file__).with_name("memory_kinds.json")
 """Written by ci/count-long-tail, so that a listing need not build hundreds of models. Null: it does not build."""
 
-TailModel = ShrunkHfModel | TinyGgufModel
+TailModel = ShrunkHfModel | TinyGgufModel | mlx_model.MlxModel
 
 
 def installed(model_format: str, build: Build | None = None) -> tuple[str, ...]:
     if model_format == "hf":
         return hf_library.causal_types()
+    if model_format == "mlx":
+        return mlx_model.own_types()
     return gguf_library.causal_architectures(build, recorded("gguf")) if (build := build or default_build()) else ()
+
+
+def readable(model_format: str) -> list[str]:
+    """The formats that this one's library reads, the preferred one first."""
+    return [*_ALSO_READS.get(model_format, ()), model_format]
 
 
 def spelling(name: str, among: Iterable[str]) -> str | None:
@@ -41,6 +51,8 @@ def named(
     """`name` is in that format's own spelling."""
     if model_format == "hf":
         return ShrunkHfModel({"model_type": name}, seed, settings)
+    if model_format == "mlx":
+        return mlx_model.MlxModel(name, seed, settings)
     return TinyGgufModel.named(name, seed, settings, build)
 
 

@@ -19,7 +19,8 @@ def canonical_name(arch: str, model_format: str | None = None, build: Build | No
 
 def every_name(model_format: str | None, build: Build | None) -> list[str]:
     """The exact architectures, and then the long tail of the library that reads this format."""
-    tail = installed(model_format, build) if model_format else ()
+    formats = long_tail.readable(model_format) if model_format else []
+    tail = [name for each in formats for name in installed(each, build)]
     return [*(each.name for each in architectures()), *sorted(name for name in tail if not exact_name(name))]
 
 
@@ -41,7 +42,7 @@ def same_architecture(one: str, other: str) -> bool:
 
 def in_long_tail(arch: str, wanted: str | None, build: Build | None) -> tuple[str, str]:
     """The name in its library's spelling, and that library's format."""
-    formats = [wanted] if wanted else list(LIBRARIES)
+    formats = long_tail.readable(wanted) if wanted else list(LIBRARIES)
     for each, typed in itertools.product(formats, spellings(arch)):
         if name := spelling(typed, installed(each, build)):
             return name, each
@@ -52,9 +53,9 @@ def in_long_tail(arch: str, wanted: str | None, build: Build | None) -> tuple[st
             )
     if name := spelling(arch, NOT_CAUSAL):
         raise ModelError(f"llama.cpp's {name} cannot be checked: {NOT_CAUSAL[name]}")
-    for each in LIBRARIES.keys() - formats:
+    for each in [each for each in LIBRARIES if each not in formats]:
         if spelling(arch, installed(each, build)):
-            raise ModelError(f"{LIBRARIES[formats[0]]} has no architecture {arch}; {LIBRARIES[each]} has")
+            raise ModelError(f"{LIBRARIES[formats[-1]]} has no architecture {arch}; {LIBRARIES[each]} has")
     exact = [architecture.name for architecture in architectures()]
     known = {folded_name(name): name for name in (*(n for each in formats for n in installed(each, build)), *exact)}
     near = [known[name] for name in difflib.get_close_matches(folded_name(arch), known, n=3)]

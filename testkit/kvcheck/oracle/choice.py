@@ -67,7 +67,8 @@ class SelfReplayOracle:
 def exact_model(case: Case) -> Model | None:
     """The model, if the exact oracle can judge the case."""
     model = case.build_model()
-    return model if isinstance(model, Model) and not case.self_replay else None
+    is_bounded = case.context.changed().get("max_kv_size")
+    return model if isinstance(model, Model) and not case.self_replay and not is_bounded else None
 
 
 def oracle_for(case: Case, replayer: Replayer) -> Oracle:

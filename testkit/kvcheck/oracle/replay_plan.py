@@ -134,7 +134,7 @@ def plain_options(case: Case, ops: Sequence[Operation] = (), n_held: int = 0) ->
     n_cells = n_held + sum(len(op.feeds[0].tokens) for op in ops if isinstance(op, Decode))
     share = case.context.n_ctx // (1 if case.context.kv_unified else case.context.n_seq_max)
     n_ctx = max(share, -(-n_cells // _CELLS) * _CELLS, _CELLS)
-    needed = getattr(case.build_model(), "options", {})
+    needed = {"max_kv_size": case.context.max_kv_size, **getattr(case.build_model(), "options", {})}
     return ContextOptions(n_ctx=n_ctx, n_seq_max=1, n_ubatch=512, swa_full=True, **needed)
 
 

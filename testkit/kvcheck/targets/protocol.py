@@ -142,7 +142,7 @@ class Target(Protocol):
     """A target may also be `Reproducing`, and have these attributes.
 
     `version` is what known findings are matched by. `isolated = True` runs it in a worker process. `model_format`,
-    "gguf" or "hf", says which form of a long-tail model it loads.
+    "gguf", "hf" or "mlx", says which form of a long-tail model it loads.
     """
 
     name: str

@@ -41,6 +41,7 @@ def write_reproducer(name, case, folder):
     return outcome, folder / "reproduce.py"
 
 
+START_AGAIN = [{"op": "clear"}, decode(s0=[4])]
 EVERYTHING = [
     decode(s0=[5, 6, 7, 8, 9], s1=[10, 11]),
     decode(s0=[12], s1=[13]),
@@ -68,6 +69,8 @@ EVERYTHING = [
         on("transformers", {"cache": "select"}, "batch_select_indices batch_repeat_interleave", label="select"),
         on("transformers", {"cache": "static", "flash_attn": True}, "StaticCache crop reset", label="static"),
         on("transformers", {"n_ubatch": 2, "n_rollback": 2}, "activate_past_recording", label="chunked"),
+        on("mlx-lm", {"cache": "left", "n_ubatch": 2}, "pad_left finalize", label="left"),
+        on("mlx-lm", {"max_kv_size": 32}, "max_kv_size", label="bounded"),
         on("mlx-lm", {}, "merge prepare finalize extract filter trim_prompt_cache load_prompt_cache", label="plain"),
         on("mlx-lm", {"cache": "batch"}, "extend filter deepcopy", label="batch"),
     ],
@@ -77,8 +80,41 @@ def test_operations_become_library_calls_and_a_passing_program_exits_cleanly(nam
     assert outcome.failure is None
     assert {step.status for step in outcome.steps} == {Status.ACCEPTED}
     assert {*calls.split(), "check"} <= set(re.findall(r"\w+", program.read_text()))
-    runpy.run_path(str(program))
+    runpy.run_path(str(program), run_name="__main__")
     assert "no fault shows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "ops", "text"),
+    [
+        on("transformers", {"cache": "right"}, [decode(s0=[4], s1=[5, 6])], "[[1, 1, 1, 1, 0, 1", label="right"),
+        on("transformers", {}, [{"op": "seq_rm", "seq": 0, "p0": 3}], ".crop(0)", label="crop of none"),
+        on("mlx-lm", {}, [{"op": "seq_rm", "seq": 0, "p0": 3}], ", 0)", label="trim of none"),
+        on("transformers", {"cache": "select", "kv_unified": False}, START_AGAIN, ".crop(-3)", label="crop of all"),
+        on("mlx-lm", {"kv_unified": False}, START_AGAIN, "(cache1, 2)", label="trim of more"),
+    ],
+)
+def test_the_rarer_ways_to_pad_and_to_crop_are_used(name, context, ops, text, tmp_path):
+    outcome, program = write_reproducer(
+        name, case_of("llama", [decode(s0=[1, 2, 3], s1=[1]), *ops], **context), tmp_path
+    )
+    assert (outcome.failure, {step.status for step in outcome.steps}) == (None, {Status.ACCEPTED})
+    assert text in program.read_text()
+
+
+@pytest.mark.needs("mlx-lm")
+@pytest.mark.parametrize("arch", ["qwen2", "llama"])  # the second makes its own cache, and so ignores the size
+def test_single_tokens_past_max_kv_size_see_the_first_four_and_the_latest(arch):
+    outcome = kvcheck.replay(case_of(arch, [decode(s0=range(1, 12))], max_kv_size=6, n_ubatch=1), "mlx-lm")
+    assert (outcome.unsupported, outcome.failure, outcome.tally.n_decodes) == (None, None, 3)
+
+
+@pytest.mark.needs("mlx-lm")
+@pytest.mark.parametrize(("arch", "memory"), [("afm7", "kv"), ("gear", "hybrid"), ("step3p5", "iswa")])
+def test_a_model_that_only_mlx_lm_has_is_built_and_judged(arch, memory):
+    case = dataclasses.replace(case_of(arch, [decode(s0=range(1, 12))]), model={"format": "mlx"})
+    outcome = kvcheck.replay(case, "mlx-lm")
+    assert (case.build_model().memory_spec.kind, outcome.failure, outcome.tally.n_decodes) == (memory, None, 3)
 
 
 @pytest.mark.needs("mlx-lm")
@@ -150,8 +186,8 @@ def test_a_planted_fault_is_found_and_its_program_fails_only_while_it_is_there(n
         assert len(failed.value.case.ops) <= 3
         _, program = write_reproducer(name, failed.value.case, tmp_path)
         with pytest.raises(AssertionError, match="the logits are off"):
-            runpy.run_path(str(program))
-    runpy.run_path(str(program))
+            runpy.run_path(str(program), run_name="__main__")
+    runpy.run_path(str(program), run_name="__main__")
 
 
 @both
@@ -220,7 +256,7 @@ def test_each_finding_still_fails_and_its_program_shows_it(name, path, tmp_path)
     wording = {Kind.WRONG_LOGITS: "the logits are off by", Kind.WRONG_SHAPE: "the logits have the shape"}
     expected = wording.get(outcome.failure.kind) or outcome.failure.message.partition(": ")[2]
     with pytest.raises(Exception, match=re.escape(expected)):
-        runpy.run_path(str(program))
+        runpy.run_path(str(program), run_name="__main__")
 
 
 @pytest.mark.parametrize(
@@ -234,6 +270,20 @@ def test_a_reproducer_needs_nothing_but_the_library(name, finding, tmp_path):
     done = subprocess.run([sys.executable, "-I", program], capture_output=True, text=True, check=False)
     assert done.returncode == 1
     assert "AssertionError: the logits are off by" in done.stderr
+
+
+@both
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_reproducer_is_a_pytest_test_too(name, faulty, tmp_path, pytester):
+    known_entries(name)
+    finding = (
+        ROOT / "findings" / name / {"transformers": "reorder-then-crop.json", "mlx-lm": "rotating-mask.json"}[name]
+    )
+    case = kvcheck.load_case(finding) if faulty else case_of("llama", [decode(s0=[1, 2])])
+    _, program = write_reproducer(name, case, tmp_path)
+    result = pytester.runpytest_inprocess(program)
+    result.assert_outcomes(passed=not faulty, failed=faulty)
+    assert ("the logits are off by" in result.stdout.str()) == faulty
 
 
 @pytest.mark.needs("transformers")

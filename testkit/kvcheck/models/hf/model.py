@@ -22,7 +22,7 @@ from kvengine import ModelError
 from kvengine.ext import add_to_folder, read_hf_config, unknown
 
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
-_ALIASES = {
+ALIASES = {
     "n_layer": COUNTS,
     "n_embd": WIDTHS,
     "n_head": HEADS,
@@ -146,12 +146,12 @@ def _tiny_config(config: Any, settings: Mapping[str, Any]) -> Any:
     values = json.loads(json.dumps(config.to_dict()))
     nested = isinstance(values.get("text_config"), dict)
     text, text_values = (config.text_config, values["text_config"]) if nested else (config, values)
-    aliases = {alias: (key,) for alias, key in text.attribute_map.items()} | _ALIASES
+    aliases = {alias: (key,) for alias, key in text.attribute_map.items()} | ALIASES
     inner = {key: None for rope in ropes(text_values) for key in rope} | _paths(values)
     given = matched(settings, {*text_values, *values, *inner} - {"model_type"}, aliases)
     require_counts(given, {*COUNTS, *WIDTHS, *HEADS, *KV_HEADS, "vocab_size", "head_dim"})
     _require_layers(given)
-    require_counts({key: value for key, value in given.items() if value is not None}, _ALIASES["window"])
+    require_counts({key: value for key, value in given.items() if value is not None}, ALIASES["window"])
 
     own = {key: value for key, value in given.items() if key in text_values}
     tiny_text = shrunk(text_values, FIXES.get(text.model_type, {}) | own)

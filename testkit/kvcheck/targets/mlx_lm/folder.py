@@ -15,6 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from kvcheck.models.catalogue import AnyModel
+from kvcheck.models.hf.mlx_model import own_types
 from kvcheck.models.writing import draft_of
 from kvcheck.targets.scripted.target import summary
 from kvengine import ModelError
@@ -42,6 +43,8 @@ def save_for_mlx_lm(model: AnyModel, path: Path, dtype: str = "f32") -> None:
 def adapt_folder(folder: Path) -> None:
     path, weights = folder / "config.json", folder / "model.safetensors"
     given = json.loads(path.read_text(encoding="utf-8"))
+    if given["model_type"] in own_types():
+        return
     config = _defaults(folder) | given
     config = _rope(config) | config
     if special := _SPECIAL.get(config["model_type"]):

@@ -16,7 +16,27 @@ from kvcheck.targets.scripted.session import ScriptedSession
 GROUP_SIZE = 32
 """The smallest that MLX quantises."""
 
-_CACHE_CALLS = ("load_prompt_cache", "make_prompt_cache", "save_prompt_cache", "trim_prompt_cache")
+_CACHE_NAMES = "ArraysCache KVCache load_prompt_cache make_prompt_cache save_prompt_cache trim_prompt_cache"
+_PAD_LEFT = """\
+def pad_left(cache, padding):
+    for part in (part for layer in cache for part in getattr(layer, "caches", [layer])):
+        if isinstance(part, ArraysCache):  # its prepare takes no left padding
+            part.left_padding = mx.array(padding)
+        else:
+            part.prepare(left_padding=padding)
+"""
+_MASKED = '''\
+class Masked(KVCache):
+    """What max_kv_size promises, for a single pass: a token sees the first 4 tokens, and the latest."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.n_latest = size - 4
+
+    def make_mask(self, n, **_):
+        key, query = mx.arange(n), mx.arange(n)[:, None]
+        return (key <= query) & ((key < 4) | (query - key < self.n_latest))
+'''
 
 _DIALECT = Dialect(
     imports={
@@ -26,30 +46,35 @@ _DIALECT = Dialect(
         "np": "import numpy as np",
         "load_model": "from mlx_lm.utils import load_model",
         "maybe_quantize_kv_cache": "from mlx_lm.generate import maybe_quantize_kv_cache",
-        **{name: f"from mlx_lm.models.cache import {name}" for name in _CACHE_CALLS},
+        **{name: f"from mlx_lm.models.cache import {name}" for name in _CACHE_NAMES.split()},
     },
     # Compiling for the CPU needs a C++ compiler, and takes seconds for each kernel.
     load="mx.set_default_device(mx.cpu)\nmx.disable_compile()\nmodel, _ = load_model(folder)",
     cacheless="model(mx.array([tokens]))[0]",
     to_numpy="np.array({})",
     adapt=adapt_folder,
+    definitions={"pad_left": _PAD_LEFT, "Masked": _MASKED},
 )
 
 
-def dialect_for(model: AnyModel) -> Dialect:
-    """Layers share their keys only through the cache, so for such a model the plainest pass has an empty one."""
-    shares = any(layer.source is not None for layer in model.memory_spec.attention)
-    return (
-        replace(_DIALECT, cacheless="model(mx.array([tokens]), cache=make_prompt_cache(model))[0]")
-        if shares
-        else _DIALECT
-    )
+def dialect_for(model: AnyModel, max_kv_size: int | None = None) -> Dialect:
+    if max_kv_size:
+        cache = f"[Masked({max_kv_size}) for _ in model.layers]"
+    elif any(layer.source is not None for layer in model.memory_spec.attention):
+        cache = "make_prompt_cache(model)"  # layers share their keys only through a cache
+    else:
+        return _DIALECT
+    return replace(_DIALECT, cacheless=f"model(mx.array([tokens]), cache={cache})[0]")
 
 
 class MlxLmSession(ScriptedSession):
     def __init__(self, module: Any, model: AnyModel, options: ContextOptions) -> None:
-        super().__init__(dialect_for(model), module, model.n_vocab, options)
-        layers = self.program.ask("make_prompt_cache(model)")
+        size = options.max_kv_size
+        # A model that makes its own cache is documented to ignore the size.
+        dialect = dialect_for(model, None if hasattr(module, "make_cache") else size)
+        super().__init__(dialect, module, model.n_vocab, options)
+        self._make = f"make_prompt_cache(model, max_kv_size={size})" if size else "make_prompt_cache(model)"
+        layers = self.program.ask(self._make)
         parts = [part for layer in layers for part in getattr(layer, "caches", [layer])]
         self._quantised = options.cache_type == "q8_0"
         # mlx-lm's server makes the same test.
@@ -63,11 +88,26 @@ class MlxLmSession(ScriptedSession):
 
     def _feed(self, feeds: dict[int, list[int]]) -> None:
         step = self._options.n_ubatch
+        new = {seq: tokens for seq, tokens in feeds.items() if self._cache_of(seq) is None}
+        if self._batches and self._options.cache == "left" and len(new) > 1:
+            self._start_left_padded(new)
+            feeds = {seq: tokens for seq, tokens in feeds.items() if seq not in new}
         while feeds:
             seqs = list(feeds) if self._batches else [next(iter(feeds))]
             cache = self._together(seqs)
             self._pass(cache, [feeds[seq][:step] for seq in cache.seqs])
             feeds = {seq: left for seq, tokens in feeds.items() if (left := tokens[step:] if seq in seqs else tokens)}
+
+    def _start_left_padded(self, prompts: dict[int, list[int]]) -> None:
+        cache, width = self._together(list(prompts)), max(map(len, prompts.values()))
+        padding = [width - len(prompts[seq]) for seq in cache.seqs]
+        rows = [[0] * n + prompts[seq] for n, seq in zip(padding, cache.seqs, strict=True)]
+        self.program.run(f"pad_left({cache.name}, {padding})")
+        for start in range(0, width, self._options.n_ubatch):
+            fed = [row[start : start + self._options.n_ubatch] for row in rows]
+            self.program.run(f"logits = model(mx.array({fed}), cache={cache.name})")
+            self._took(cache, fed, [range(max(n - start, 0), len(fed[0])) for n in padding])
+        self._each_layer(cache, "finalize()")
 
     def _pass(self, cache: Cache, chunks: list[list[int]]) -> None:
         run, lengths = self.program.run, [len(chunk) for chunk in chunks]
@@ -90,8 +130,7 @@ class MlxLmSession(ScriptedSession):
         """One cache whose rows are these sequences."""
         for seq in seqs:
             if self._cache_of(seq) is None:
-                self._caches.append(new := Cache(self._new_name(), [Row(seq)]))
-                self.program.run(f"{new.name} = make_prompt_cache(model)")
+                self._caches.append(Cache(self._empty(), [Row(seq)]))
         touched = [cache for cache in self._caches if set(cache.seqs) & set(seqs)]
         if self._always_batched:
             return self._extended([self._apart(cache, [s for s in cache.seqs if s in seqs]) for cache in touched])
@@ -101,6 +140,16 @@ class MlxLmSession(ScriptedSession):
         self._drop(seqs)
         self._caches.append(cache := singles[0] if len(singles) == 1 else self._merged(singles))
         return cache
+
+    def _empty(self) -> str:
+        """The name of a new cache, or of a used one from which more than it held has been trimmed."""
+        while self._retired and self._options.cache != "left":  # padding can be added only to a new one
+            used = self._retired.pop()
+            if not used.batched and (n := len(used.rows[0].tokens)) and self._can_rewind(used, n):
+                self._rewind(used, n + 1)
+                return used.name
+        self.program.run(f"{(name := self._new_name())} = {self._make}")
+        return name
 
     def _extended(self, parts: list[Cache]) -> Cache:
         batches, singles = [part for part in parts if part.batched], [part for part in parts if not part.batched]

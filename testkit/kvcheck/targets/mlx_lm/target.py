@@ -23,7 +23,8 @@ class MlxLmTarget(ScriptedTarget):
     name = "mlx-lm"
     extra = "mlx"
     modules = ("mlx_lm", "mlx")
-    caches = ("default", "batch")
+    caches = ("default", "batch", "left")
+    model_format = "mlx"
 
     def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
         self._check_cache(options)
@@ -33,8 +34,10 @@ class MlxLmTarget(ScriptedTarget):
             "n_seq_max": (2, 1, 2, 3, 3, 4),
             "n_ubatch": (32, 32, 32, 1, 2, 3, 4, 8),
             "kv_unified": (True, True, True, True, False),
-            "cache": ("default", "default", "batch"),
+            "cache": ("default", "default", "batch", "left"),
         }
+        if spec.kind == "kv":
+            menu["max_kv_size"] = (None,) * 6 + (6, 12)
         widths = [width for layer in spec.attention for width in (layer.key_width, layer.value_width)]
         if widths and not spec.windows and all(width % GROUP_SIZE == 0 for width in widths):
             menu["cache_type"] = ("f32", "f32", "f32", "q8_0")
@@ -45,7 +48,6 @@ class MlxLmTarget(ScriptedTarget):
             hparams=REQUIRED.get(model.arch, {}),
             preconditions=PRECONDITIONS,
             refusals=REFUSALS,
-            untried=("left padding", "max_kv_size"),
             arithmetic=arithmetic,
         )
 

@@ -8,7 +8,8 @@ class Row:
     seq: int | None
     """None once its sequence is gone, where a cache cannot lose a row."""
     tokens: tuple[int, ...] = ()
-    padding: int = 0
+    padding: frozenset[int] = frozenset()
+    """The columns that a mask hides."""
 
 
 @dataclass(eq=False)

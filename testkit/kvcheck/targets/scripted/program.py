@@ -2,8 +2,9 @@
 
 import functools
 import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -25,6 +26,8 @@ class Dialect:
     """Turns the library's array, written `{}`, into NumPy's."""
     adapt: Callable[[Path], None] = lambda folder: None
     """Changes a Hugging Face folder into one that the library reads."""
+    definitions: Mapping[str, str] = field(default_factory=dict)
+    """Functions and classes, by name. A program has those that it uses."""
 
     def save(self, model: AnyModel, folder: Path) -> None:
         model.save(folder)
@@ -38,6 +41,11 @@ def check(logits, tokens):
     error = np.max(np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1))
     assert error <= {tolerance:.2g}, f"the logits are off by {{error:.2g}} (relative L2 distance)"
 '''
+_MAIN = """\
+if __name__ == "__main__":
+    test_the_fault()
+    print("no fault shows")
+"""
 
 
 class Program:
@@ -48,7 +56,7 @@ class Program:
         self._lines: list[str] = []
         self._checks: list[int] = []
         self._variables = variables
-        self._missing = dict(dialect.imports)
+        self._missing = {**dialect.imports, **dialect.definitions}
 
     def __getitem__(self, name: str) -> Any:
         return self._variables[name]
@@ -77,18 +85,22 @@ class Program:
         self._checks.clear()
 
     def text(self, title: str, tolerance: float) -> str:
+        """It runs as a script, and under pytest."""
         dialect = self.dialect
         parts = [f'folder = Path(__file__).parent / "model"\n{dialect.load}\n']
         if any(line.startswith("check(") for line in self._lines):
             got, wanted = map(dialect.to_numpy.format, ("logits", dialect.cacheless))
             parts.append(_CHECK.format(got=got, wanted=wanted, tolerance=tolerance))
-        body = "\n\n".join([*parts, "\n".join([*self._lines, 'print("no fault shows")\n'])])
+        parts.append("def test_the_fault():\n" + textwrap.indent("\n".join(self._lines or ["pass"]), "    ") + "\n")
+        parts[1:1] = [dialect.definitions[name] for name in _used(dialect.definitions, "".join(parts))]
+        body = "\n\n".join([*parts, _MAIN])
         imports = {"Path": "from pathlib import Path", **dialect.imports}
         return "\n".join([f'"""{title}"""', "", *_merged([imports[name] for name in _used(imports, body)]), "", body])
 
     def _execute(self, line: str) -> None:
         for name in _used(self._missing, line):
-            exec(_compiled(self._missing.pop(name)), self._variables)
+            if statement := self._missing.pop(name, None):  # a definition may have brought it in
+                self._execute(statement)
         code = _compiled(line)
         try:
             exec(code, self._variables)

@@ -15,6 +15,7 @@ def rewinds_lossy_cache(history: History, op: Operation, verdict: Verdict) -> bo
     """Whether the operation rewinds a cache that may have forgotten something. Only an exact model is sure not to."""
     model = history.model
     lossless = isinstance(model, Model) and model.memory_spec.kind in ("kv", "sparse")
+    lossless &= history.options.max_kv_size is None
     changes = edited(history, op, verdict.after) if isinstance(op, SeqRm | SeqCp) and not lossless else ()
     return any(0 < len(new.entries) < len(old.entries) for old, new in changes)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import UsageError
-from kvcheck.targets.scripted.cache import Cache
+from kvcheck.targets.scripted.cache import Cache, Row
 from kvcheck.targets.scripted.program import Dialect, Program
 from kvengine import Batch, Refused
 from kvengine.ext import HostArray
@@ -55,6 +55,8 @@ class ScriptedSession(abc.ABC):
         self._n_vocab = n_vocab
         self._options = options
         self._caches: list[Cache] = []
+        self._retired: list[Cache] = []
+        """Those that have no sequence left, and can be emptied for a new one."""
         self._numbers = itertools.count()
         self._logits: dict[int, list[HostArray]] = {}
 
@@ -98,7 +100,11 @@ class ScriptedSession(abc.ABC):
         lengths = {row.seq: len(row.tokens) for cache in self._caches for row in cache.rows if row.seq is not None}
         start = p0 or 0
         cuts = {s: n - start for s, n in lengths.items() if seq in (None, s) and start < n and (p1 is None or p1 >= n)}
-        if start:
+        cache = None if seq is None else self._cache_of(seq)
+        if cache and lengths.get(seq or 0) == start and self._can_rewind(cache, 0):  # as when every draft is accepted
+            self._rewind(cache, 0)
+            cache.n_recent = 0
+        elif start:
             self._cut(cuts)
         else:
             self._drop(cuts)
@@ -158,6 +164,7 @@ class ScriptedSession(abc.ABC):
 
     def _retire(self, cache: Cache) -> None:
         self._caches.remove(cache)
+        self._retired.append(cache)
 
     def _copy(self, cache: Cache, seqs: Collection[int]) -> Cache:
         copy = replace(cache, name=self._new_name())
@@ -193,8 +200,9 @@ class ScriptedSession(abc.ABC):
             raise Refused("this cache cannot go back that far")
         for cache, n in plan:
             self._rewind(cache, n)
-            cache.rows = [replace(row, tokens=row.tokens[:-n]) for row in cache.rows]
             cache.width, cache.n_recent = cache.width - n, 0
+            kept = frozenset(range(cache.width))
+            cache.rows = [Row(row.seq, row.tokens[:-n], row.padding & kept) for row in cache.rows]
 
     def _took(self, cache: Cache, fed: Sequence[Sequence[int]], spans: Sequence[range]) -> None:
         """Note a pass that left `logits`. Each row was fed these tokens, of which those in its span are not padding."""

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +28,8 @@ class Loaded:
     takes_positions: bool
     can_pad: bool
     """Whether left padding leaves its logits alone when there is no cache."""
+    can_pad_between: bool
+    """The same for padding between tokens, which is what padding on the right becomes."""
 
 
 _HEADLESS = {"qwen3_vl_text": "Qwen3ForCausalLM"}
@@ -83,13 +87,17 @@ def loaded(model: AnyModel, fused: bool) -> Loaded:
         raise Unsupported(f"{model.arch} returns no cache in transformers")
     positions = "position_ids" in parameters
     own = not _follows_from_config(cache, module.config)
-    return Loaded(module, dialect, keyword, own, positions, _can_pad(program, tokens, plain, positions))
+    can_pad, between = (_can_pad(program, tokens, plain, positions, after) for after in (0, 3))
+    return Loaded(module, dialect, keyword, own, positions, can_pad, can_pad and between)
 
 
-def padding_arguments(paddings: list[int], start: int, stop: int, *, positions: bool, mask_from: int = 0) -> str:
-    """What `generate` passes with the columns from `start` to `stop` of a left-padded batch."""
-    mask = [[int(column >= padding) for column in range(mask_from, stop)] for padding in paddings]
-    ids = [[max(column - padding, 0) for column in range(start, stop)] for padding in paddings]
+def padding_arguments(
+    paddings: Sequence[Collection[int]], start: int, stop: int, *, positions: bool, mask_from: int = 0
+) -> str:
+    """What `generate` passes with the columns from `start` to `stop` of a batch that has these columns of padding."""
+    whole = [[int(column not in padding) for column in range(stop)] for padding in paddings]
+    mask = [row[mask_from:] for row in whole]
+    ids = [[max(count - 1, 0) for count in itertools.accumulate(row)][start:] for row in whole]
     return f", attention_mask=torch.tensor({mask})" + (f", position_ids=torch.tensor({ids})" if positions else "")
 
 
@@ -107,13 +115,14 @@ def _plain_logits(loaded: Loaded, tokens: list[int]) -> Any:
     return Program(loaded.dialect, model=loaded.model).array(loaded.dialect.cacheless, tokens=tokens)
 
 
-def _can_pad(program: Program, tokens: list[int], plain: Any, positions: bool) -> bool:
-    paddings = [1, 6, 11]
-    rows = [[0] * padding + tokens[:-padding] for padding in paddings]
-    arguments = padding_arguments(paddings, 0, len(tokens), positions=positions)
+def _can_pad(program: Program, tokens: list[int], plain: Any, positions: bool, after: int) -> bool:
+    """With padding after so many tokens."""
+    counts = (1, 6, 11)
+    rows = [tokens[:after] + [0] * n + tokens[after:-n] for n in counts]
+    arguments = padding_arguments([range(after, after + n) for n in counts], 0, len(tokens), positions=positions)
     try:
         logits = program.array(f"model(torch.tensor({rows}), use_cache=False{arguments}).logits")
-        errors = [relative_errors(logits[i, padding:], plain[:-padding]).max() for i, padding in enumerate(paddings)]
+        errors = [relative_errors(logits[i, after + n :], plain[after:-n]).max() for i, n in enumerate(counts)]
     except Exception:
         return False
     return bool(max(errors) < ROUNDING["f32"] / 2)

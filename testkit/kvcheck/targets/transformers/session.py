@@ -23,7 +23,7 @@ class TransformersSession(ScriptedSession):
         self._spec = model.memory_spec
         # Without a config every layer is a plain one, which suits only a model that is known to need nothing else.
         self._keeps_windows = options.swa_full and isinstance(model, Model) and self._spec.kind == "iswa"
-        self._retired: list[Cache] = []
+        self._pads_right = options.cache == "right" and loaded.can_pad_between and self._spec.kind in ("kv", "sparse")
 
     def _feed(self, feeds: dict[int, list[int]]) -> None:
         if self._options.cache == "static":
@@ -35,35 +35,42 @@ class TransformersSession(ScriptedSession):
             first = next(iter(feeds))
             cache = self._cache_of(first)
             if cache is None:
-                cache = self._new_cache(self._first_rows(first, feeds))
-                n = len(feeds[first]) + cache.rows[0].padding
-            else:
-                # Padding in the middle would count towards a window and decay a state, so rows part instead.
+                cache = self._new_cache([Row(seq) for seq in self._first_seqs(first, feeds)])
+            elif not self._pads_right:  # padding in the middle would count towards a window and decay a state
                 cache = self._apart(cache, [seq for seq in cache.seqs if seq in feeds])
-                n = min(len(feeds[seq]) for seq in cache.seqs)
-            columns = []
-            for row in cache.rows:
-                padding = 0 if cache.width else row.padding
-                columns.append([0] * n if row.seq is None else [0] * padding + feeds[row.seq][: n - padding])
-                if row.seq is not None:
-                    feeds[row.seq] = feeds[row.seq][n - padding :]
+            lengths = [len(feeds.get(seq, ())) for seq in cache.seqs]
+            n = max(lengths) if self._pads_right or not cache.width else min(lengths)
+            columns = [self._padded(cache, i, feeds, n) for i in range(len(cache.rows))]
             for i in range(0, n, self._options.n_ubatch):
                 self._pass(cache, [row[i : i + self._options.n_ubatch] for row in columns])
-            feeds = {seq: tokens for seq, tokens in feeds.items() if tokens}
+            feeds = {
+                seq: rest for seq, tokens in feeds.items() if (rest := tokens[n:] if seq in cache.seqs else tokens)
+            }
 
-    def _first_rows(self, first: int, feeds: dict[int, list[int]]) -> list[Row]:
+    def _padded(self, cache: Cache, index: int, feeds: dict[int, list[int]], n: int) -> list[int]:
+        """A row's next `n` columns. The row learns which of them are padding."""
+        row = cache.rows[index]
+        if row.seq is None:
+            return [0] * n
+        tokens = feeds.get(row.seq, [])[:n]
+        blank, first = [0] * (n - len(tokens)), cache.width + len(tokens) * self._pads_right
+        cache.rows[index] = replace(row, padding=row.padding.union(range(first, first + len(blank))))
+        return tokens + blank if self._pads_right else blank + tokens
+
+    def _first_seqs(self, first: int, feeds: dict[int, list[int]]) -> list[int]:
         """The new sequences that start in one batch."""
         seqs = [seq for seq in feeds if self._cache_of(seq) is None] if self._options.kv_unified else [first]
-        seqs = [seq for seq in seqs if self._loaded.can_pad or len(feeds[seq]) == len(feeds[first])]
-        return [Row(seq, padding=max(len(feeds[other]) for other in seqs) - len(feeds[seq])) for seq in seqs]
+        return [seq for seq in seqs if self._loaded.can_pad or len(feeds[seq]) == len(feeds[first])]
 
     def _new_cache(self, rows: list[Row]) -> Cache:
         options, run = self._options, self.program.run
-        used = next((cache for cache in self._retired if len(cache.rows) == len(rows)), None)
+        reusable = () if self._loaded.makes_own_cache else self._retired
+        used = next((cache for cache in reusable if len(cache.rows) == len(rows)), None)
         self._caches.append(cache := Cache(used.name if used else self._new_name(), rows))
         if used:
             self._retired.remove(used)
-            run(f"{cache.name}.reset()")
+            crops = options.cache == "select" and self._can_rewind(used, used.width)
+            run(f"{cache.name}.crop({-used.width})" if crops else f"{cache.name}.reset()")
         elif self._loaded.makes_own_cache:
             run(f"{cache.name} = None")
         elif options.cache == "static":
@@ -94,7 +101,8 @@ class TransformersSession(ScriptedSession):
             self.program.run(f"logits, {cache.name} = output.logits, output.{loaded.keyword}")
         else:
             self.program.run(f"logits = model({arguments}).logits")
-        self._took(cache, fed, [range(min(max(padding - start, 0), n), n) for padding in paddings])
+        real = [[i for i in range(n) if start + i not in padding] for padding in paddings]
+        self._took(cache, fed, [range(each[0], each[-1] + 1) if each else range(0) for each in real])
 
     def _keep_rows(self, cache: Cache, seqs: Collection[int]) -> None:
         if self._selects(cache):
@@ -142,17 +150,14 @@ class TransformersSession(ScriptedSession):
         library_cache, layers = self.program[cache.name], self._layers(cache)
         if not (layers and getattr(library_cache, "is_croppable", True)):
             return False
+        if any(row.seq is not None and max(row.padding, default=-1) >= cache.width - n for row in cache.rows):
+            return False
         # A crop discards all that was recorded, and a state goes back only as far as it was asked to record.
         depth = min(cache.n_recent, self._options.n_rollback)
         return all(keeps_all(layer) or (n <= depth and getattr(layer, "record_past", False)) for layer in layers)
 
     def _rewind(self, cache: Cache, n: int) -> None:
         self.program.run(f"{cache.name}.crop({-n})")
-
-    def _retire(self, cache: Cache) -> None:
-        super()._retire(cache)
-        if not self._loaded.makes_own_cache:
-            self._retired.append(cache)
 
     def _layers(self, cache: Cache) -> list[Any]:
         library_cache = self.program[cache.name]

@@ -5,6 +5,7 @@ from typing import Any
 from kvcheck.cases.case import ContextOptions
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import SeqCp, SeqRm
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.contract import Verdict
@@ -27,6 +28,11 @@ def _pads_static_alibi(history: History, op: Operation, verdict: Verdict) -> boo
     return _may_be_padded(history, op, verdict) and len({len(sequence.entries) for sequence in new} - {0}) > 1
 
 
+def _may_end_in_padding(history: History, op: Operation, verdict: Verdict) -> bool:
+    options = history.options
+    return isinstance(op, SeqRm | SeqCp) and options.cache == "right" and options.kv_unified and options.n_seq_max > 1
+
+
 QUIRKS = (
     Rule(
         "with ALiBi and a static cache, a padded batch needs the widened mask that generate makes", _pads_static_alibi
@@ -36,13 +42,14 @@ QUIRKS = (
 REFUSALS = (
     Rule("a full window or a state can be cropped only by what it recorded since the last crop", rewinds_lossy_cache),
     Rule("padding takes up room in a static cache", _may_be_padded),
+    Rule("a crop counts columns, so it cannot take a row's last tokens from between padding", _may_end_in_padding),
 )
 
 
 class TransformersTarget(ScriptedTarget):
     name = extra = "transformers"
     modules = ("transformers", "torch")
-    caches = ("default", "select", "static")
+    caches = ("default", "select", "static", "right")
 
     def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
         self._check_cache(options)
@@ -55,6 +62,8 @@ class TransformersTarget(ScriptedTarget):
         }
         if spec.kind != "recurrent":
             menu |= {"cache": ("default", "default", "select", "static"), "flash_attn": (False, True)}
+        if spec.kind in ("kv", "sparse"):  # a window would count the padding, and a state would decay over it
+            menu["cache"] += ("right",)
         if spec.kind == "iswa":
             menu["swa_full"] = (False, False, False, True)
         menu["n_rollback"] = (0, 0, 0, 4) if spec.kind in ("kv", "sparse") else (0, 0, 1, 2, 4, 8)
@@ -65,7 +74,7 @@ class TransformersTarget(ScriptedTarget):
             preconditions=PRECONDITIONS,
             quirks=QUIRKS if any(layer.slopes for layer in spec.attention) else (),
             refusals=REFUSALS,
-            untried=("right padding", "offloading", "QuantizedCache"),
+            untried=("offloading", "QuantizedCache"),
             arithmetic=arithmetic,
         )
 
