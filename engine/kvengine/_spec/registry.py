@@ -12,6 +12,8 @@ from kvengine._spec.architecture import Architecture
 A = TypeVar("A", bound=type[Architecture[Any]])
 
 _registered: dict[str, Architecture[Any]] = {}
+_unknown = functools.lru_cache(maxsize=64)(unknown)
+"""Suggestions take milliseconds, and callers ask again and again whether a name is one of these."""
 
 
 def register(architecture: A) -> A:
@@ -44,14 +46,15 @@ def find_architecture(name: str) -> Architecture[Any]:
         for architecture in _registered.values():
             if wanted in map(folded_name, _names(architecture)):
                 return architecture
-    spellings = {spelling for architecture in _registered.values() for spelling in _names(architecture)}
-    raise ModelError(unknown("architecture", name, spellings))
+    spellings = frozenset(spelling for architecture in _registered.values() for spelling in _names(architecture))
+    raise ModelError(_unknown("architecture", name, spellings))
 
 
 def _names(architecture: Architecture[Any]) -> list[str]:
     return [name for name in (architecture.name, architecture.hf_type) if name]
 
 
+@functools.lru_cache(maxsize=1024)
 def folded_name(name: str) -> str:
     """The same for every spelling of an architecture's name."""
     return re.sub(r"[-_ ]", "", name.lower())
