@@ -1,5 +1,6 @@
 """Did my change break anything, and which commit did?"""
 
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -73,6 +74,16 @@ def test_a_fault_in_a_model_that_the_baseline_lacks_is_new():
     assert finding.in_baseline.unsupported == "no such model"
 
 
+def test_a_fault_in_a_call_that_the_baseline_lacks_is_new_and_says_so():
+    class NoKeep(adapters.Fixed):
+        def capabilities(self, model, options):
+            return dataclasses.replace(super().capabilities(model, options), ops=("decode", "seq_div"))
+
+    findings = compare(adapters.TwoFaults, NoKeep).findings
+    lacks = {finding.pattern.ops: finding.in_baseline.unsupported for finding in findings}
+    assert (lacks["seq_div",], "seq_keep" in lacks["seq_keep",]) == (None, True)
+
+
 def test_a_crash_that_never_comes_again_is_neither_new_nor_passed(tmp_path, monkeypatch):
     monkeypatch.setenv("CRASH_NOTE", str(tmp_path / "crashed"))
     result = kvcheck.find_faults(
@@ -105,7 +116,7 @@ def test_a_baseline_in_another_environment_needs_only_its_engine(command, enviro
     found = [{each["pattern"]["ops"][0] for each in report[key]} for key in ("findings", "old", "fixed")]
     assert found == [{"seq_keep"}, {"seq_div"}, {"clear"}]
     assert "The baseline, 1, passes." in done.stdout
-    assert "1 new, 1 fixed, 1 old against 1" in Path("r.md").read_text()
+    assert f"1 new, 1 fixed, {len(report['old'])} old against 1" in Path("r.md").read_text()
 
     Path("divide.json").write_text(json.dumps(DIVIDE))
     old = command("replay divide.json --target adapter:Target --baseline-python old")

@@ -24,7 +24,7 @@ class Workloads(Calls):
         return [self._decode(self._seq, n), SeqRm(self._seq, end + self._choices.below(n)), self._decode(self._seq, 1)]
 
     def beam(self) -> list[Op]:
-        seqs = range(len(self._history.seqs))
+        seqs = self._few_seqs()
         forks = [SeqCp(self._seq, seq) for seq in seqs if seq != self._seq]
         return [*forks, Decode(tuple(self._feed((seq,), 1) for seq in seqs)), SeqCp(self._any_seq(), self._any_seq())]
 
@@ -36,13 +36,17 @@ class Workloads(Calls):
             return [*self.shift(), *swap]
         return [*swap, SeqRm(dst, sequence.next_pos - sequence.rewindable)] if sequence.rewindable else swap
 
+    def checkpoint(self) -> list[Op]:
+        """Save everything, go on, and come back."""
+        return [Save(None), self._decode(self._seq, 2), Load(None)]
+
     def self_extend(self) -> list[Op]:
         end = self._choices.pick(self._positions) + 1
         return [SeqDiv(self._seq, 2, None, end), SeqAdd(self._seq, (end - 1) // 2 + 1 - end, end)]
 
     def parallel_samples(self) -> list[Op]:
         """Fork to some or all sequences and shift one of them, perhaps while an earlier shift is pending."""
-        others = [seq for seq in range(len(self._history.seqs)) if seq != self._seq]
+        others = [seq for seq in self._few_seqs() if seq != self._seq]
         others = others[:1] if self._choices.one_in(3) else others
         pending = self.shift() if self._choices.one_in(2) else []
         shift = SeqAdd(
@@ -55,6 +59,12 @@ class Workloads(Calls):
         holes = sorted({self._choices.pick(self._positions[:-1] or self._positions) for _ in range(2)})
         n_free = room(self._history, [self._seq]) + len(holes)
         return [*(SeqRm(self._seq, pos, pos + 1) for pos in holes), self._decode(self._seq, min(max(n_free, 1), 48))]
+
+    def second_prompt(self) -> list[Op]:
+        """About a whole micro-batch, in a context that has seen small ones and edits."""
+        n_ubatch, seq = self._history.options.n_ubatch, self._any_seq()
+        n = min(self._choices.size(n_ubatch // 2, n_ubatch + 1), room(self._history, [seq]) - 8, 300)
+        return [self._decode(seq, max(n, 1))]
 
     def overrun(self) -> list[Op]:
         """Outrun a window-size cache, then look back at what it has let go."""
@@ -88,8 +98,12 @@ class Workloads(Calls):
 
     def _window_cache(self) -> tuple[int, int]:
         """The size of one of the model's windows, and the fewest cells that its cache is likely to have."""
-        options, size = self._history.options, min(self._choices.pick(self._history.model.memory_spec.windows).size, 32)
-        return size, (size + options.n_rollback) * (options.n_seq_max if options.kv_unified else 1) + options.n_ubatch
+        size = min(self._choices.pick(self._history.model.memory_spec.windows).size, 32)
+        return size, self._window_cells(size)
+
+    def _window_cells(self, size: int) -> int:
+        options = self._history.options
+        return (size + options.n_rollback) * (options.n_seq_max if options.kv_unified else 1) + options.n_ubatch
 
 
 Move = Callable[[Workloads], list[Op]]
@@ -125,4 +139,10 @@ EDITS: tuple[tuple[Move, int], ...] = (
     (Calls.wipe, 1),
 )
 """Every move but a plain decode, with its weight."""
+TOUR: tuple[Move, ...] = (
+    *(Moves.remove, Moves.copy, Moves.shift, Moves.shift, Moves.shift, Moves.share, Moves.keep, Moves.divide),
+    *(Workloads.context_shift, Workloads.prompt_reuse, Workloads.speculate, Workloads.parallel_samples),
+    *(Moves.mistake, Workloads.swap_slot, Workloads.swap_slot, Workloads.checkpoint, Calls.checkpoint),
+)
+"""What every far case meets."""
 ALL_EDITS = tuple(move for move, weight in EDITS for _ in range(weight))

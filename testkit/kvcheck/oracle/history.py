@@ -1,5 +1,6 @@
 """A memory too simple to be wrong: a sequence is a list of (record, position), and operations only edit lists."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -78,7 +79,8 @@ class Sequence:
 
     def in_view(self, window: Window) -> tuple[Entry, ...]:
         """What the next token will see through this window."""
-        return tuple(entry for entry in self.entries if sees(window, self.next_pos, entry.pos))
+        query = self.next_pos
+        return self.entries[bisect_left(self.entries, True, key=lambda entry: sees(window, query, entry.pos)) :]
 
 
 def within(pos: int, p0: int | None, p1: int | None) -> bool:
@@ -175,14 +177,14 @@ class History:
         added: dict[tuple[Entry, ...], tuple[Entry, ...]] = {}
         for seq in feed.seqs:
             old = seqs[seq]
-            if old.entries not in added:
+            if (past := old.entries if len(feed.seqs) > 1 else ()) not in added:  # a long past is slow to hash
                 positions = feed.positions(old.next_pos, image)
                 depth = old.entries[-1].record.depth if old.entries else 0
-                added[old.entries] = tuple(
+                added[past] = tuple(
                     Entry(Record(token, depth + i + 1, place=image.place(i) if image else None), positions[i])
                     for i, token in enumerate(feed.tokens)
                 )
-            entries = old.entries + added[old.entries]
+            entries = old.entries + added[past]
             rewindable = min(old.rewindable + len(feed.tokens), self.options.n_rollback)
             seqs[seq] = Sequence(entries, rewindable, old.n_shifts, max(old.peak, entries[-1].pos))
         return replace(self, seqs=tuple(seqs))

@@ -41,6 +41,7 @@ def _result(result: Result) -> dict[str, Any]:
         **_keys(result, "name", "arch", "memory", "oracle", "verdict", "n_cases", "seconds", "reached", "blunt"),
         **_keys(result, "unsupported", "n_unopened", "n_excused", "n_lost", "untried", "not_sent", "trouble"),
         **_keys(result.tally, "n_ops", "n_decodes", "n_near_ties", "error", "tolerance"),
+        "extremes": result.tally.extremes._asdict(),
         "why": describe_doubt(result) or (result.findings[0].failure.message if result.findings else None),
         "other_arithmetic": [{"settings": names, "n_cases": n} for names, n in result.other_arithmetic.items()],
         "essential": list(result.essential),

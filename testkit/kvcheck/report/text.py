@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kvcheck.cases.case import Case
+from kvcheck.cases.compact import repeats
 from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.cases.picture import Picture
 from kvcheck.findings.finding import Finding
@@ -32,13 +33,15 @@ def describe_setup(case: Case) -> str:
 
 def describe_steps(outcome: Outcome) -> list[str]:
     """One line a step. Of the probes, only those up to a failing one are shown."""
-    lines = []
-    for number, step in enumerate(outcome.steps, 1):
-        if not step.probe or outcome.failure:
-            remark = {Status.ACCEPTED: "", Status.FAILED: "  <- fails"}.get(
-                step.status, f"  ({step.status}: {step.note})"
-            )
-            lines.append(f"{'probe' if step.probe else number:>5}  {step.op}{remark}")
+    lines, number = [], 1
+    for block, times in repeats([step for step in outcome.steps if not step.probe or outcome.failure]):
+        for i, step in enumerate(block, number):
+            remarks = {Status.ACCEPTED: "", Status.FAILED: "  <- fails"}
+            remark = remarks.get(step.status, f"  ({step.status}: {step.note})")
+            lines.append(f"{'probe' if step.probe else i:>5}  {step.op}{remark}")
+        if times > 1:
+            lines.append(f"{'':7}... from step {number}, {times} times in all")
+        number += len(block) * times
     return lines
 
 
@@ -121,7 +124,11 @@ def describe_entry(entry: Entry, report: Report) -> str:
 def describe_comparison(report: Report) -> list[str]:
     """A line for each fault that is not new."""
     entries = [(name, entry) for name, entries in report.comparison.items() for entry in entries]
-    return [f"{name}: {title(entry.finding)}, in {listed(entry.rows)}" for name, entry in entries]
+    return [
+        f"{name}: {title(entry.finding)}, in {listed(entry.rows)}" + f" ({words})" * bool(words)
+        for name, entry in entries
+        for words in [entry.finding.pattern.message.rpartition(": ")[2].replace("*", "…")]
+    ]
 
 
 def describe_verdict(report: Report) -> str:

@@ -72,6 +72,7 @@ class TargetChoice:
         """Do the slow part of `make` that is safe before a fork."""
         if self.name.lower() == "llama.cpp":
             self.make()  # it reads the header, and loads no library
+            importlib.import_module("gguf")
         elif self.name.lower() == "vllm":  # on a busy machine, its import would count as a step that hangs
             with contextlib.suppress(UsageError):  # the first case says it
                 release.load()

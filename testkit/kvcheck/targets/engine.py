@@ -14,6 +14,8 @@ from kvcheck.targets.protocol import Capabilities
 from kvengine import BackendError, Batch, Context, DeviceState, MemoryOptions, Model
 from kvengine.ext import HostArray, get_backend
 
+LIMITS = {"n_ctx": 2**24, "n_seq_max": 1024, "n_ubatch": 2**16, "n_rollback": 2**12, "position": 2**31 - 2}
+
 
 class EngineTarget:
     name = "engine"
@@ -43,7 +45,7 @@ class EngineTarget:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
-        return Capabilities(extras=tuple(Extra), options=menu, shares_arithmetic=True, images=True)
+        return Capabilities(extras=tuple(Extra), options=menu, limits=LIMITS, shares_arithmetic=True, images=True)
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         if not isinstance(model, Model):

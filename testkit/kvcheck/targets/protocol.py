@@ -58,6 +58,8 @@ class Capabilities:
     """
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The values to draw for each context option. Repeat a value to make it likelier. Others keep their defaults."""
+    limits: Mapping[str, int] = field(default_factory=dict)
+    """The most that a few far cases may set each option to, and a `position`. Without any, all cases stay small."""
     hparams: Mapping[str, Any] = field(default_factory=dict)
     """Hyperparameters that the engine hard-codes. Tiny models are built with these values."""
     preconditions: Sequence[Rule] = ()
@@ -142,7 +144,7 @@ class Target(Protocol):
     """A target may also be `Reproducing`, and have these attributes.
 
     `version` is what known findings are matched by. `isolated = True` runs it in a worker process. `model_format`,
-    "gguf" or "hf", says which form of a long-tail model it loads.
+    "gguf", "hf" or "mlx", says which form of a long-tail model it loads.
     """
 
     name: str
