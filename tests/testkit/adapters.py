@@ -264,3 +264,11 @@ class BrokenForSome(DivideDoesNothingRight):
     def open(self, model, options):
         {"qwen3": os.abort, "qwen3moe": lambda: time.sleep(600)}.get(model.arch, int)()
         return super().open(model, options)
+
+
+class AbortsOnClearToo(DivideDoesNothingRight):
+    isolated = True
+
+    def damage(self, session):
+        super().damage(session)
+        session.clear = lambda **_: os.abort()

@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 
 import kvcheck
+from kvcheck.search.loop import replay_into
+from kvcheck.targets.choice import TargetChoice
+from kvcheck.workers.pool import Pool
 from tests.testkit import adapters
 
 ROOT = Path(__file__).parents[2]
@@ -58,6 +61,16 @@ def test_a_regression_in_the_call_of_an_old_fault_is_shrunk_while_it_stays_new()
     [finding] = compare(new, old, examples=10, max_findings=1).findings
     assert [op.d for op in finding.case.ops if op.name == "seq_div"] == [3]
     assert finding.failure.kind == "wrong bounds"
+
+
+@pytest.mark.parametrize(("new", "kind"), [("DivideDoesNothingRight", "wrong logits"), ("AbortsOnClearToo", "crash")])
+def test_an_old_fault_is_old_though_the_baseline_crashes_after_it(new, kind):
+    ops = [*DIVIDE["ops"], {"op": "decode", "tokens": {"0": [3]}}, {"op": "clear"}]
+    case, result = kvcheck.parse_case(json.dumps({**DIVIDE, "ops": ops})), kvcheck.Result.blank("llama")
+    choices = [TargetChoice(f"{adapters.__name__}:{name}") for name in (new, "AbortsOnClearToo")]
+    with Pool(choices[0]) as pool, Pool(choices[1]) as baseline:
+        replay_into(result, pool, case, (), baseline)
+    assert (result.findings, result.old[0].failure.kind) == ([], kind)
 
 
 def test_a_build_that_always_fails_as_its_baseline_does_is_inconclusive():

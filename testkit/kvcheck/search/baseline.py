@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Outcome, Status
+from kvcheck.cases.outcome import Kind, Outcome, Status
 from kvcheck.errors import UsageError
 from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.patterns import SILENT
@@ -41,25 +41,32 @@ class Baseline:
         self.pool = pool
         self._last: tuple[Case, Outcome] | None = None
 
-    def run(self, case: Case, *, again: bool = False) -> Outcome:
+    def run(self, case: Case, *, stepwise: bool = False) -> Outcome:
         """Without the options that the baseline does not have."""
+        target, options = self.pool.target, type(case.context)
+        try:
+            (plain := suited(replace(case, context=options()), target)).build_model()
+            names = level_of(target).options_of(target, plain)
+            kept = {name: value for name, value in case.context.changed().items() if name in names}
+            return self.pool.run(replace(case, context=options(**kept)), explain=stepwise)
+        except EngineError as error:
+            return Outcome(unsupported=str(error))
+        except UsageError as error:
+            raise UsageError(f"in {target.name} {self.pool.version}: {error}") from None
+
+    def _beside(self, case: Case, outcome: Outcome, *, again: bool = False) -> Outcome:
+        """Logits are judged in bulk, so a crash of the baseline alone may hide the same fault at an earlier step."""
         if again or self._last is None or self._last[0] is not case:
-            target, options = self.pool.target, type(case.context)
-            try:
-                (plain := suited(replace(case, context=options()), target)).build_model()
-                names = level_of(target).options_of(target, plain)
-                kept = {name: value for name, value in case.context.changed().items() if name in names}
-                self._last = case, self.pool.run(replace(case, context=options(**kept)))
-            except EngineError as error:
-                self._last = case, Outcome(unsupported=str(error))
-            except UsageError as error:
-                raise UsageError(f"in {self.pool.target.name} {self.pool.version}: {error}") from None
+            other = self.run(case)
+            if _is_fatal(other) and not _is_fatal(outcome) and (stepwise := self.run(case, stepwise=True)).failure:
+                other = stepwise
+            self._last = case, other
         return self._last[1]
 
     def standing(self, case: Case, outcome: Outcome) -> Standing:
         """Of a failure. It is unclear if the baseline does not get as far as the failing step."""
         assert outcome.failure is not None
-        other = self.run(case)
+        other = self._beside(case, outcome)
         if other.failure and len(other.steps) <= len(outcome.steps):
             return (
                 Standing.OLD if len(other.steps) == len(outcome.steps) and _alike(outcome, other) else Standing.UNCLEAR
@@ -70,14 +77,18 @@ class Baseline:
         """With its standing, once it is shrunk and has been replayed. `run` runs a case on the build under test."""
         case, outcome, flaky = finding.case, finding.outcome, finding.flaky
         for _ in range(_FLAKY_RUNS if flaky else finding.replays[1]):
-            other = self.run(case, again=True)
+            other = self._beside(case, outcome, again=True)
             if _nearly_fails(outcome, other) or (other.failure and (flaky or _alike(outcome, other))):
                 return replace(finding, standing=Standing.OLD)
         if flaky and sum(run(case).failure is not None for _ in range(_FLAKY_RUNS)) < _FLAKY_FAILURES:
             return replace(finding, standing=Standing.UNCLEAR)
-        other = self.run(case)
+        other = self._beside(case, outcome)
         other = replace(other, steps=(), unsupported=other.unsupported or _step_left_out(outcome, other))
         return replace(finding, standing=Standing.NEW, in_baseline=other)
+
+
+def _is_fatal(outcome: Outcome) -> bool:
+    return outcome.failure is not None and outcome.failure.kind in (Kind.CRASH, Kind.HANG)
 
 
 def _alike(one: Outcome, other: Outcome) -> bool:
