@@ -1,4 +1,4 @@
-"""These need vLLM, and so the Python that ci/install-vllm prints. They take about 25 s, most of it to import vLLM."""
+"""These need vLLM, and so the Python that ci/install-vllm prints. They take about 30 s, most of it to import vLLM."""
 
 import dataclasses
 import importlib
