@@ -43,7 +43,8 @@ def test_a_planted_fault_is_caught_shrunk_and_explained(name):
 
 
 def test_every_fault_still_applies_to_the_source():
-    for fault in (*FAULTS.values(), *read_faults("held_out.toml").values(), *read_faults("sizes.toml").values()):
+    others = [fault for name in ("held_out", "sizes", "blind") for fault in read_faults(f"{name}.toml").values()]
+    for fault in (*FAULTS.values(), *others):
         folder = HERE / "examples" if fault.file in EXAMPLES else Path(kvengine.__file__).parent.parent
         compile(edited((folder / fault.file).read_text(encoding="utf-8"), fault), fault.name, "exec")
     assert len({fault.kind for fault in FAULTS.values()}) == 28

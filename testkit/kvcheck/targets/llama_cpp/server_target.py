@@ -29,6 +29,8 @@ from kvengine import Model
 
 _CELLS = 256
 """llama.cpp rounds each cache up to a multiple of this."""
+_MOST_SLOTS = 16
+"""It is started with so many threads for requests."""
 
 
 class LlamaServerTarget:
@@ -51,6 +53,20 @@ class LlamaServerTarget:
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         return option_menu(self._program, model)
+
+    def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
+        n_slots = min(n_requests, _MOST_SLOTS)
+        return {
+            "n_ctx": (-(-n_tokens // _CELLS) * _CELLS * 2,),
+            "n_seq_max": (n_slots,),
+            "kv_unified": (True, False) if n_slots <= 2 else (True,),
+            "n_batch": (None, 512),
+            "n_ubatch": (None, None, 128),
+            "cache_type": ("f32",),
+            "flash_attn": (False,),
+            "kv_unified_per_slot": (None,),
+            **dict.fromkeys(("checkpoint_every_n_tokens", "checkpoint_min_step"), (None, 128, 256)),
+        }
 
     def features(self, model: AnyModel, options: Options) -> Features:
         n_slots = options["n_seq_max"] or 4

@@ -46,6 +46,7 @@ class MlxServerTarget:
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         drafts = isinstance(model, Model) and not model.memory_spec.states  # it refuses to draft for a state
         return {
+            "n_ctx": (48,),  # it has no limit of its own: this only bounds the requests that are drawn
             "prompt_cache_size": (10, 1, 2, 3),
             "prompt_cache_bytes": (None, None, None, 300_000),
             "prefill_step_size": (2048, 2048, 4, 8),
@@ -54,9 +55,12 @@ class MlxServerTarget:
             "n_draft": (0, *(0, 0, 0, 1, 3) * drafts),
         }
 
+    def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
+        return {"n_ctx": (n_tokens,), "prefill_step_size": (2048, 512, 256), "decode_concurrency": (32, 64)}
+
     def features(self, model: AnyModel, options: Options) -> Features:
         return Features(
-            capacity=48,  # it has no limit of its own
+            capacity=options["n_ctx"],
             fields=("seed",),
             edges=(options["prefill_step_size"],),
             events=("hits", "evictions"),

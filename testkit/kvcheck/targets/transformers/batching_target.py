@@ -52,14 +52,19 @@ class BatchingTarget:
             "flash_attn": (False, True),
         }
 
+    def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
+        block_size = 16 if n_requests > 2 else 256
+        n_blocks = n_tokens // block_size + 1
+        return {"block_size": (block_size,), "num_blocks": (n_blocks,), "n_batch": (256, 1024), "n_seq_max": (None,)}
+
     def features(self, model: AnyModel, options: Options) -> Features:
         return Features(
-            capacity=min(options["block_size"] * options["num_blocks"], 272),
+            capacity=min(options["block_size"] * options["num_blocks"], 272 if options["n_batch"] <= 64 else 8192),
             fields=("n",),
             edges=(options["block_size"], options["n_batch"]),
             # No blocks are shared in a model with windows.
             events=("preemptions",) if model.memory_spec.windows else ("hits", "evictions", "preemptions"),
-            arithmetic=Arithmetic(f32_angles=True),
+            arithmetic=Arithmetic(f32_angles=True, exact_halves=True),
         )
 
     def start(self, model: AnyModel, options: Options) -> Server:
