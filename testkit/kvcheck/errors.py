@@ -42,7 +42,8 @@ def described(error: BaseException) -> tuple[str, str]:
     trace = traceback.TracebackException.from_exception(error)
     own = [frame.filename.startswith(_PACKAGE) or frame.filename == contextlib.__file__ for frame in trace.stack]
     del trace.stack[: own.index(False) if False in own else 0]
-    return f"{type(error).__name__}: {trace}", "".join(trace.format())
+    is_bare = isinstance(error, AssertionError) and not error.args and trace.stack
+    return f"{type(error).__name__}: {trace.stack[-1].line if is_bare else trace}", "".join(trace.format())
 
 
 @contextlib.contextmanager
@@ -50,7 +51,7 @@ def as_usage_errors() -> Iterator[None]:
     """What is raised outside the calls of a session is no finding, and no pass either."""
     try:
         yield
-    except (UsageError, EngineError, OSError):
+    except (UsageError, EngineError, OSError, GeneratorExit):
         raise
     except MemoryError as error:
         raise UsageError(f"kvcheck ran out of memory; try a smaller model or fewer --jobs. {error}".strip()) from None

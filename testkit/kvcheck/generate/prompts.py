@@ -47,7 +47,9 @@ class Traffic:
         usual: list[Callable[[], Ops]] = [self._ask] * 5 + [self._chat]
         special = [self._crowd, self._interrupt, self._fill, *(getattr(self, f"_{name}") for name in features.actions)]
         special += [self._fork] * ("n" in features.fields and features.n_slots > 1)
+        usual += [self._burst] * (setup.pick((12, 12, 3, 0)) if features.as_worker else 0)  # a request is cheap there
         self._moves = usual + [move for move in special if setup.one_in(2)]
+        self._images = self._image_places(setup) if "images" in self._fields else []
         self._ids = request_ids()
         self._sent: list[tuple[Request, _Prompt]] = []
         self._saved: dict[int, tuple[Request, _Prompt]] = {}
@@ -86,6 +88,13 @@ class Traffic:
         """Requests that grow side by side, until they may not fit together."""
         yield from self._growing()
         yield Wait()
+
+    def _burst(self) -> Ops:
+        """More requests than can run together. The next move may meet the last of them."""
+        for _ in range(self._choices.pick((4, 8, 12, 17))):
+            prompt = self._prompt()
+            yield self._request(self._fresh(self._scale) if prompt.after and self._open else prompt)
+        yield Wait(1 + self._choices.below(8)) if self._choices.one_in(2) else Wait()
 
     def _interrupt(self) -> Ops:
         """An abort in the queue, during a prefill, among tokens, or after a preemption."""
@@ -144,13 +153,30 @@ class Traffic:
             "slot": self._slot(),
             "cache": not choices.one_in(3),
         }
-        fields = {name: extras[name] for name in self._fields if choices.one_in(2)}
+        later: dict[str, Callable[[], Any]] = {  # drawn only where they are taken
+            "adapter": lambda: choices.pick(("p", "p", "q", "r")),
+            "priority": lambda: 1 + choices.below(3),
+            "images": self._some_images,
+        }
+        fields = {name: extras[name] if name in extras else later[name]() for name in self._fields if choices.one_in(2)}
         fields |= {"max_tokens": choices.pick((1, 1, 2, 3, 4, 7)), **given}
         prompt = prompt.cut(max(min(len(prompt), capacity - 1), 1))
         fields["max_tokens"] = max(min(fields["max_tokens"], capacity - len(prompt)), 1)
         request = Request(next(self._ids), prompt.tokens, after=prompt.after, drop=prompt.drop, **fields)
         self._sent.append((request, prompt))
         return request
+
+    def _some_images(self) -> tuple[tuple[int, ...], ...]:
+        return tuple((*place, self._choices.pick((0, 0, 1))) for place in self._images if not self._choices.one_in(4))
+
+    def _image_places(self, setup: Choices) -> list[tuple[int, int]]:
+        """The start and length of each. Requests differ in which of them they have, and in the pictures."""
+        places, end, most = [], 0, self._features.image_size
+        for _ in range(1 + setup.below(3)):
+            start, length = end + setup.pick((0, 1, 2, 3, 4, 7, 8)), setup.pick((most, 1, 1 + setup.below(most)))
+            places.append((start, length))
+            end = start + length
+        return places
 
     def _prompt(self) -> _Prompt:
         if not self._sent or self._choices.one_in(4):

@@ -24,6 +24,7 @@ SERVERS = {
     "llama-server": "kvcheck.targets.llama_cpp.server_target:LlamaServerTarget",
     "transformers-batching": "kvcheck.targets.transformers.batching_target:BatchingTarget",
     "mlx-lm-server": "kvcheck.targets.mlx_lm.server_target:MlxServerTarget",
+    "vllm": "kvcheck.targets.vllm.target:VllmTarget",
     "openai": "kvcheck.targets.openai.target:OpenAiTarget",
 }
 BUILT_IN = _LIBRARIES | SERVERS
@@ -69,6 +70,7 @@ class TargetChoice:
         """Do the slow part of `make` that is safe before a fork."""
         if self.name.lower() == "llama.cpp":
             self.make()  # it reads the header, and loads no library
+            importlib.import_module("gguf")
 
     def make(self) -> Target:
         name = self.name.lower()
