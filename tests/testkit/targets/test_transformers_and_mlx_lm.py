@@ -103,6 +103,8 @@ def test_a_plain_cache_passes_the_fuzzer(name):
         on("transformers", "gemma3", {"cache": "static", "n_rollback": 4}, "refused refused", label="static window"),
         on("transformers", "mamba2", {"n_rollback": 1}, "refused refused", label="shallow state"),
         on("transformers", "mamba2", {"n_rollback": 4}, "accepted refused", label="recorded state"),
+        on("transformers", "deepseek32", {}, "accepted accepted", label="index keys"),
+        on("transformers", "glm-dsa", {"cache": "static"}, "accepted accepted", label="static index keys"),
         on("mlx-lm", "gemma3", {}, "refused refused", label="window"),
         on("mlx-lm", "mamba2", {}, "refused refused", label="state"),
     ],

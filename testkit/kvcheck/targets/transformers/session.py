@@ -135,6 +135,8 @@ class TransformersSession(ScriptedSession):
         def keeps_all(layer: Any) -> bool:
             if type(layer) is DynamicSlidingWindowLayer:
                 return bool(cache.width < layer.sliding_window)
+            if getattr(layer, "compression_tails", None) == {}:  # an indexer's keys, one for each token
+                return not layer.is_sliding
             if hasattr(layer, "is_croppable"):
                 return not hasattr(layer, "activate_past_recording")
             return type(layer) in (DynamicLayer, StaticLayer) and hasattr(layer, "crop")
