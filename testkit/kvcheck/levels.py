@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvcheck.cases import request_shortcuts, shortcuts
+from kvcheck.cases import request_shortcuts, shortcuts, thresholds
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.ops import OPS
 from kvcheck.cases.outcome import Outcome
@@ -86,7 +86,8 @@ MEMORY = Level(
     survey=_survey_memory,
     draw=draw_case,
     run=memory.run_memory_case,
-    shortcuts=(shortcuts.without_detours, shortcuts.fewer_tokens, shortcuts.merged_decodes),
+    openers=(thresholds.fewer_repeats, thresholds.shorter_prompts, thresholds.smaller_crowds),
+    shortcuts=(shortcuts.without_detours, shortcuts.fewer_tokens, shortcuts.merged_decodes, thresholds.lower_numbers),
     with_settings=with_settings,
     pictures=pictures,
     hidden_faults=hidden_faults,
@@ -106,7 +107,7 @@ SERVING = Level(
     draw=draw_serving_case,
     run=serving.run_serving_case,
     openers=(request_shortcuts.one_at_a_time, request_shortcuts.fewer_requests),
-    shortcuts=(request_shortcuts.plainer_requests, request_shortcuts.shorter_prompts),
+    shortcuts=(request_shortcuts.plainer_requests, request_shortcuts.lower_lengths, request_shortcuts.shorter_prompts),
     cost=request_shortcuts.cost,
     is_slow=True,
     detour=request_shortcuts.without_the_failing,

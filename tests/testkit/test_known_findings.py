@@ -1,13 +1,14 @@
 import contextlib
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvcheck import UsageError, find_faults
+from kvcheck import ContextOptions, UsageError, find_faults
 from kvcheck.findings.known import load_known
 from tests.testkit import adapters
 
@@ -129,3 +130,10 @@ def test_a_replay_of_a_known_finding_shows_the_case_that_was_given(command):
     Path("known.toml").write_text(f"[[finding]]\n{entry}")
     done = command(f"{line} --known known.toml")
     assert (done.exit_code, re.findall(r"decode seq.*", done.output)) == (0, ["decode seq=0 99 tokens  <- fails"])
+
+
+@pytest.mark.parametrize(("n_ctx", "applies"), [(256, False), (257, True)])
+def test_an_entry_can_name_a_threshold(n_ctx, applies, tmp_path):
+    (path := tmp_path / "known.toml").write_text(TEXT.replace("when = {", 'when = { n_ctx = ">256",'), encoding="utf-8")
+    [entry] = load_known(path)
+    assert entry.pattern.occurs_in(replace(entry.case, context=ContextOptions(n_ctx=n_ctx))) == applies

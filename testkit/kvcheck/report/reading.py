@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import ValidationError, convert
 
 from kvcheck.cases.files import parse_unbuilt, read_operation, require_format
-from kvcheck.cases.outcome import Failure, Outcome, Status, Step, Tally
+from kvcheck.cases.outcome import Extremes, Failure, Outcome, Status, Step, Tally
 from kvcheck.cases.picture import Mark, Picture, Shade
 from kvcheck.cases.text_files import read_text
 from kvcheck.errors import UsageError
@@ -57,7 +57,7 @@ def _result(data: dict[str, Any], report: dict[str, Any]) -> Result:
         OracleKind(data["oracle"]),
         data["reached"],
         tuple(report["quirks"]),
-        tally=convert(data, Tally),
+        tally=convert(data | {"extremes": Extremes(**data.get("extremes", {}))}, Tally),
         unsupported=Counter(data["unsupported"]),
         n_unopened=data.get("n_unopened", data["n_cases"] * (data["verdict"] == Conclusion.SKIPPED)),
         not_sent=convert(data.get("not_sent"), tuple[int, ...] | None),

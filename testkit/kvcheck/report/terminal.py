@@ -1,5 +1,7 @@
 """The progress display, and a report as the terminal shows it."""
 
+import functools
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvcheck.cases.outcome import Extremes
 from kvcheck.errors import printable
 from kvcheck.report.columns import aligned
 from kvcheck.report.contents import Report
@@ -56,6 +59,7 @@ def print_report(console: Console, report: Report, *, with_states: bool = True) 
     show(("", *describe_comparison(report)) if report.baseline else ())
     if with_states:
         console.print(_states(report))
+        console.print(_extremes(report))
     show(("", *describe_known(report), *describe_scope(report), ""))
     rows = table_of(report)
     for row, line in zip(rows, aligned(rows).splitlines(), strict=True):
@@ -74,4 +78,15 @@ def _states(report: Report) -> Table:
     table = Table(Column("states\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
     for name, reached in rows.items():
         table.add_row(Text(name), *(str(reached.get(state, "-")) for state in report.states))
+    return table
+
+
+def _extremes(report: Report) -> Table:
+    rows = {result.name: result.tally.extremes for result in report.results}
+    if report.is_wide:
+        rows = {"in all": functools.reduce(operator.or_, rows.values())}
+    columns = (Column(name, justify="right", no_wrap=True) for name in Extremes._fields)
+    table = Table(Column("most\nreached", no_wrap=True), *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+    for name, extremes in rows.items():
+        table.add_row(Text(name), *(f"{value:,}" for value in extremes))
     return table

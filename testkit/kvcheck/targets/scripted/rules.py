@@ -9,12 +9,15 @@ from kvcheck.targets.protocol import Rule
 from kvengine import Model
 
 OPS = ("decode", "seq_rm", "seq_cp", "seq_keep", "clear", "save", "load")
+LIMITS = {"n_ctx": 2**14, "n_seq_max": 65, "n_ubatch": 1024, "n_rollback": 256}
+"""Neither library has any. These keep a padded batch small."""
 
 
 def rewinds_lossy_cache(history: History, op: Operation, verdict: Verdict) -> bool:
     """Whether the operation rewinds a cache that may have forgotten something. Only an exact model is sure not to."""
     model = history.model
     lossless = isinstance(model, Model) and model.memory_spec.kind in ("kv", "sparse")
+    lossless &= history.options.max_kv_size is None
     changes = edited(history, op, verdict.after) if isinstance(op, SeqRm | SeqCp) and not lossless else ()
     return any(0 < len(new.entries) < len(old.entries) for old, new in changes)
 
