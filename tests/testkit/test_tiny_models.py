@@ -69,12 +69,19 @@ def test_rounding_stays_small_where_a_state_nearly_cancels():
     assert rounding("granitehybrid", tokens, **model) < 5e-6
 
 
+def test_rounding_stays_small_where_the_reading_of_a_delta_state_nearly_cancels():
+    patch = kvcheck.Decode((kvcheck.Feed((0,), (49,)),), image=kvcheck.Image(1))
+    text = kvcheck.Decode((kvcheck.Feed((0,), (260, 12)),))
+    case = kvcheck.Case("qwen35", (patch, text), {"n_head_kv": 1, "n_key_head": 1})
+    assert 0 < kvcheck.replay(case).tally.error < 5e-6
+
+
 LATER = ["deepseek32", "gemma4", "glm-dsa", "kimi-linear", "qwen35", "qwen3vl"]
 
 
 @pytest.mark.parametrize(
     ("archs", "wanted"),
-    [([name for name in NAMES if name not in LATER], "f730c25d509348c7"), (LATER, "2f05a2363dea6007")],
+    [([name for name in NAMES if name not in LATER], "f730c25d509348c7"), (LATER, "a964030aa90e165f")],
 )
 def test_the_weights_are_the_same_bytes_everywhere(archs, wanted):
     """Saved cases depend on them. A change here changes what every such case means."""

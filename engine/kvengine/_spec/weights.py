@@ -39,8 +39,8 @@ class Weight:
     """The Hugging Face name. Weights with the same one are joined along `hf_axis`, in the order of declaration."""
     transform: Transform = Transform()
     hf_axis: int = 0
-    gain: float = 1.0
-    """Multiplies its random values."""
+    gain: float | tuple[float, ...] = 1.0
+    """Multiplies its random values. A matrix may have one for each row."""
     hf_shape: Shape | None = None
     """What the joined weights are reshaped to, so that they can be interleaved."""
     hf_parts: Sequence[object] = ()

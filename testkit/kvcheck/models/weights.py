@@ -30,7 +30,8 @@ def random_values(weight: Weight, seed: int) -> HostArray:
     stream = (_remembered_stream if size <= _MOST_REMEMBERED else _stream)(f"{seed}:{weight.name}", 2 * size)
     uniform = np.frombuffer(stream, "<i2").astype(np.float32).reshape(weight.shape)  # from -2**15 to 2**15
     centre, radius = _range(weight)
-    values: HostArray = uniform * np.float32(weight.gain * radius / 2**15) + np.float32(weight.gain * centre)
+    gain = np.array(weight.gain)[..., None]
+    values: HostArray = uniform * (gain * radius / 2**15).astype(np.float32) + (gain * centre).astype(np.float32)
     return values
 
 

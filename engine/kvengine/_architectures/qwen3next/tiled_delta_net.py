@@ -23,6 +23,9 @@ from kvengine.ext import (
 
 from .params import Qwen35Params
 
+_VALUE_GAIN = 1 / 32
+"""Small values keep a reading under the norm's epsilon, which then cannot magnify one that nearly cancels."""
+
 
 def _grouped(hp: Qwen35Params, *, after: int = 0, axis: int = 0, then: Transform = Transform()) -> Transform:  # noqa: B008
     """Hugging Face has the value heads of each key head together. They lie along `axis`, from `after` on."""
@@ -46,6 +49,7 @@ class TiledDeltaNet(Block):
         self.qkv = Linear(
             at("attn_qkv", "in_proj_qkv"), hp.n_embd, sum(self.widths), transform=_grouped(hp, after=values)
         )
+        self.qkv.weight = replace(self.qkv.weight, gain=(1.0,) * values + (_VALUE_GAIN,) * self.widths[2])
         self.gate = Linear(at("attn_gate", "in_proj_z"), hp.n_embd, n_values * d, transform=heads)
         self.beta = Linear(at("ssm_beta", "in_proj_b"), hp.n_embd, n_values, transform=heads)
         self.dt = Linear(at("ssm_alpha", "in_proj_a"), hp.n_embd, n_values, transform=heads)
