@@ -24,7 +24,7 @@ def parameters(function):
 
 def describe(path, value):
     if not inspect.isclass(value):
-        yield path + (parameters(value) if inspect.isfunction(value) else "")
+        yield path + (parameters(value) if inspect.isfunction(inspect.unwrap(value)) else "")
         return
     own = [base for base in value.__mro__ if base.__module__.startswith(("kvengine", "kvcheck"))]
     plain = issubclass(value, enum.Enum | Exception) or getattr(value, "_is_protocol", False) or not own
