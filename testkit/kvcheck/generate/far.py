@@ -59,15 +59,16 @@ class Openings(Workloads):
         return [self._decode(self._seq, size - 1), self._decode(self._seq, 2), self._decode(self._seq, n_cells - size)]
 
     def rewinds(self, size: int) -> list[Op]:
-        """As deep as was promised, and less deep; also after a save and a load."""
-        seq, depth = self._seq, self._history.options.n_rollback
-        ops: list[Op] = [self._decode(seq, 3)]
-        for back in (depth, depth, depth - 1, self._choices.size(1, max(depth, 1))):
-            swap: list[Op] = [Save(seq), SeqRm(seq), Load(seq)] if len(ops) == 1 else []
-            ops += [self._decode(seq, max(back, 1)), *swap, SeqRm(seq, 3), self._decode(seq, 1), SeqRm(seq, 3)]
+        """Into the last batch: as deep as was promised, and less deep; also after a save and a load."""
+        seq, depth, length = self._seq, self._history.options.n_rollback, 0
+        ops: list[Op] = []
+        for back in (depth, depth, max(depth - 1, 0), self._choices.size(1, max(depth, 1))):
+            swap: list[Op] = [] if ops else [Save(seq), SeqRm(seq), Load(seq)]
+            ops += [self._decode(seq, 2 + back), *swap, SeqRm(seq, length + 2), self._decode(seq, 1)]
+            length += 3
         for window in self._history.model.memory_spec.windows[:1]:  # just as its cache has had to evict
             n_cells = min(self._window_cells(window.size), room(self._history, [seq]) - 1)
-            ops += [self._decode(seq, max(n_cells - 3, 1)), self._decode(seq, 1), SeqRm(seq, n_cells + 1 - depth)]
+            ops += [self._decode(seq, max(n_cells - length, 1)), self._decode(seq, 1), SeqRm(seq, n_cells + 1 - depth)]
         return [*ops, self._decode(seq, max(depth, 1))]
 
     def high_ids(self, size: int) -> list[Op]:
