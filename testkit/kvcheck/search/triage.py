@@ -10,6 +10,7 @@ from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known
 from kvcheck.findings.patterns import SILENT, Pattern, labels
 from kvcheck.levels import level_of
+from kvcheck.oracle.choice import OracleKind
 from kvcheck.search.baseline import Baseline
 from kvcheck.search.results import Result
 from kvcheck.search.shrinking import is_valid, shrink
@@ -112,6 +113,8 @@ class Triage:
 
     def _audit(self, pattern: Pattern, case: Case, outcome: Outcome, n_ops: int) -> None:
         if not (pattern.causes and outcome.failure and outcome.failure.kind is Kind.WRONG_LOGITS):
+            return
+        if self._result.oracle == OracleKind.SELF_REPLAY:  # it explains nothing, so there is no cause to compare
             return
         if self._level.is_slow:
             failure = self._pool.explained(case, outcome).failure
