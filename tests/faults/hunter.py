@@ -1,6 +1,7 @@
 """Looks for a fault in whichever engine is importable, by each of several methods, and prints JSON."""
 
 import dataclasses
+import itertools
 import json
 import sys
 import warnings
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import kvcheck
+from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.far import TURNS
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models import tiny
@@ -17,6 +19,7 @@ from kvcheck.search.options import EXAMPLES, SearchOptions
 from kvcheck.workers.pool import Pool
 from kvengine import Batch
 from tests.drawing import drawn_case
+from tests.faults.learning import Corpus
 
 
 def shrink(target, archs, seed):
@@ -65,6 +68,21 @@ def far_first(target, archs, seed, groups=(TURNS, range(EXAMPLES))):
 
 def far_only(target, archs, seed):
     return far_first(target, archs, seed, [TURNS])
+
+
+def learning(target, archs, seed):
+    """As `detect`, but every other small case goes on from one that first met an operation in some state."""
+    corpora, n_ops = {arch: Corpus(target) for arch in archs}, 0
+    for index, (arch, corpus) in itertools.product(range(EXAMPLES), corpora.items()):
+        is_drawn = index % 2 == 0 or index in TURNS
+        case = drawn_case(target, arch, seed, index) if is_drawn else corpus.mutant(SeededChoices(seed, index))
+        outcome = kvcheck.run_case(target, case)
+        n_ops += outcome.tally.n_ops
+        if outcome.failure:
+            return {"n_ops": n_ops}
+        if index not in TURNS:
+            corpus.learn(case)
+    return None
 
 
 def glance(target, archs, seed):

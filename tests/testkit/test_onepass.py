@@ -11,12 +11,12 @@ import kvcheck
 from kvcheck import Case, Decode, Feed, SeqRm
 from kvcheck.oracle.contract import judge
 from kvcheck.oracle.history import History, distinct_additions
-from kvcheck.oracle.onepass import OnePass, suits
+from kvcheck.oracle.onepass import OnePass
 from kvcheck.oracle.reference import reference_logits
 from kvengine.ext import architectures
 from tests.drawing import drawn_case
 
-ARCHS = [each.name for each in architectures() if suits(kvcheck.tiny_model(each.name))]
+ARCHS = [each.name for each in architectures()]
 
 
 def assert_equal_to_the_reference(case, group):

@@ -18,7 +18,7 @@ from kvcheck.errors import Unsupported
 from kvcheck.oracle import history
 from kvcheck.oracle.history import History, Record
 from kvcheck.oracle.jitter import Jitter
-from kvcheck.oracle.onepass import Piece, suits
+from kvcheck.oracle.onepass import Piece
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.tolerance import ROUNDING, relative_errors, tolerance
 from kvcheck.targets.driver import Driver
@@ -38,7 +38,7 @@ class Allowance:
         self._target, self._case, self._capabilities, self._watch = target, case, capabilities, watch
         model = case.build_model()
         self._model = model if isinstance(model, Model) else None
-        self._jitter = Jitter(self._model, case.context.cache_type) if self._model and suits(self._model) else None
+        self._jitter = Jitter(self._model, case.context.cache_type) if self._model else None
 
     def decoded(self, pieces: Sequence[Piece]) -> None:
         if self._jitter:

@@ -36,7 +36,7 @@ class Workloads(Calls):
             return [*self.shift(), *swap]
         return [*swap, SeqRm(dst, sequence.next_pos - sequence.rewindable)] if sequence.rewindable else swap
 
-    def checkpoint(self) -> list[Op]:
+    def return_to_snapshot(self) -> list[Op]:
         """Save everything, go on, and come back."""
         return [Save(None), self._decode(self._seq, 2), Load(None)]
 
@@ -142,7 +142,7 @@ EDITS: tuple[tuple[Move, int], ...] = (
 TOUR: tuple[Move, ...] = (
     *(Moves.remove, Moves.copy, Moves.shift, Moves.shift, Moves.shift, Moves.share, Moves.keep, Moves.divide),
     *(Workloads.context_shift, Workloads.prompt_reuse, Workloads.speculate, Workloads.parallel_samples),
-    *(Moves.mistake, Workloads.swap_slot, Workloads.swap_slot, Workloads.checkpoint, Calls.checkpoint),
+    *(Moves.mistake, Workloads.swap_slot, Workloads.swap_slot, Workloads.return_to_snapshot, Calls.checkpoint),
 )
 """What every far case meets."""
 ALL_EDITS = tuple(move for move, weight in EDITS for _ in range(weight))

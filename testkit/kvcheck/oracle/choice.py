@@ -11,8 +11,7 @@ from kvcheck.cases.operation import Operation
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
 from kvcheck.oracle.history import Entry, Record
-from kvcheck.oracle.onepass import OnePass, Piece, suits
-from kvcheck.oracle.reference import reference_logits
+from kvcheck.oracle.onepass import OnePass, Piece
 from kvcheck.oracle.replay_plan import Planner, Script
 from kvengine import Model
 from kvengine.ext import HostArray
@@ -36,15 +35,7 @@ class Replayer(Protocol):
         """The logits of the script's last decode. `steps` lead there from where the token `follows` was decoded."""
 
 
-class ExactOracle:
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self._fast = OnePass(model)
-
-    def logits(self, pieces: Sequence[Piece]) -> HostArray:
-        if suits(self.model):
-            return self._fast.logits(pieces)
-        return np.concatenate([reference_logits(self.model, past, new) for past, new in pieces])
+ExactOracle = OnePass
 
 
 class SelfReplayOracle:

@@ -27,11 +27,6 @@ _MOST_LONG_SCORES = 2**21
 _CHECKPOINT_EVERY = _LATEST_STATES = 64
 
 
-def suits(model: Model) -> bool:
-    """Whether all that the model remembers is computed here."""
-    return True
-
-
 class _Table:
     """A row for each token, in the order of decoding."""
 
