@@ -37,7 +37,7 @@ def python(program, tree):
     return subprocess.Popen([sys.executable, "-P", "-c", program], env=environment, text=True, **pipes)
 
 
-def test_checking_is_faster_than_in_the_release(benchmark, tmp_path):
+def test_checking_is_twice_as_fast_as_in_the_release(benchmark, tmp_path):
     subprocess.run(["git", "archive", "--output", tmp_path / "release.tar", RELEASE], cwd=ROOT, check=True)
     subprocess.run(["tar", "-xf", "release.tar"], cwd=tmp_path, check=True)
     cases = python(DRAW, tmp_path).communicate()[0].splitlines()
@@ -55,4 +55,4 @@ def test_checking_is_faster_than_in_the_release(benchmark, tmp_path):
     then, now = benchmark.pedantic(measure, rounds=1)
     benchmark.extra_info.update(release=round(then), now=round(now), ratio=round(now / then, 2))
     print(benchmark.extra_info)
-    assert now >= 1.2 * then
+    assert now >= 2 * then

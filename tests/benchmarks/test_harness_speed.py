@@ -84,24 +84,26 @@ def wall_time(*arguments, repeats=1, **options):
 
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="it needs two cores")
-def test_two_jobs_are_nearly_twice_as_fast(benchmark):
+def test_jobs_give_nine_tenths_of_what_separate_shards_do(benchmark):
     def run(*flags):
         return wall_time("kvcheck", "run", "--examples", "250", *flags)
 
     def measure():
         with ThreadPoolExecutor(2) as pool:  # two processes that share nothing: what the machine's two cores can give
-            return run(), run("--jobs", "2"), max(pool.map(partial(run, "--shard"), ("1/2", "2/2")))
+            shard = partial(run, "--jobs", "1", "--shard")
+            return run("--jobs", "1"), run("--jobs", "2"), max(pool.map(shard, ("1/2", "2/2")))
 
     one, two, apart = benchmark.pedantic(measure, rounds=1)
     report(benchmark, one_job=one, two_jobs=two, speed_up=one / two, speed_up_of_two_shards=one / apart)
-    assert one / two >= 1.7
+    assert apart / two >= 0.9
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it asks ps")
 def test_memory_is_flat_over_ten_minutes(benchmark):
     def resident_megabytes():
         samples = []
-        with subprocess.Popen([sys.executable, "-m", "kvcheck", "run", "--time", "600"], stdout=DEVNULL) as run:
+        command = [sys.executable, "-m", "kvcheck", "run", "--time", "600", "--in-process"]
+        with subprocess.Popen(command, stdout=DEVNULL) as run:
             while run.poll() is None:
                 samples.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(run.pid)])) / 1024)
                 time.sleep(1)

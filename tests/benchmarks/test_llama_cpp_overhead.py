@@ -1,4 +1,4 @@
-"""What checking costs: a run against llama.cpp, over the same cases in llama.cpp alone. The target is at most 5."""
+"""What checking costs: a run against llama.cpp, over the same cases in llama.cpp alone."""
 
 import contextlib
 import os
@@ -54,7 +54,7 @@ def alone(target, case, outcome):
     return time.thread_time() - start
 
 
-def test_a_checked_run_takes_at_most_five_times_as_long(benchmark):
+def test_a_checked_run_takes_at_most_twice_as_long_and_no_architecture_thrice(benchmark):
     times = {}
 
     def measure():
@@ -71,4 +71,5 @@ def test_a_checked_run_takes_at_most_five_times_as_long(benchmark):
     for name, (with_checks, without) in times.items():
         benchmark.extra_info[name] = round(with_checks / without, 1)
         print(f"{name}: {with_checks:.2f} s checked, {without:.2f} s alone, ratio {with_checks / without:.1f}")
-    assert benchmark.extra_info["all"] <= 5
+    assert benchmark.extra_info["all"] <= 2
+    assert max(benchmark.extra_info.values()) <= 3
