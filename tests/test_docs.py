@@ -16,7 +16,9 @@ from kvcheck.findings.known import load_known
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS = {"--lib": "llama.cpp", "-lib ": "llama.cpp", "transformers": "transformers", "mlx-lm": "mlx-lm", "vllm": "vllm"}
+NEEDS = {"-lib ": "llama.cpp", "install-newest": "newest-llama.cpp"} | {
+    name: name for name in ("transformers", "mlx-lm", "vllm")
+}
 BRIEFLY = {
     r" all\b": " 'mamba*'",
     r" --time \d+": "",
@@ -63,7 +65,7 @@ def transcripts():
 @pytest.fixture
 def shell(tmp_path):
     """Runs a line in a folder that has every file which the manual supposes."""
-    for name in ("known", "findings", "examples"):
+    for name in ("known", "findings", "examples", "ci"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "examples/my_engine.py", tmp_path)
     for name in ("my-model.gguf", "models/a.gguf"):
@@ -137,10 +139,10 @@ def test_the_example_engine_fails_without_its_copy(tmp_path, monkeypatch):
     )
     assert code.endswith(adapter)
     assert len([line for line in adapter.splitlines() if line]) <= 20
-    (tmp_path / "my_engine.py").write_text(code.replace("past.copy()", "past"), encoding="utf-8")
+    (tmp_path / "edited_engine.py").write_text(code.replace("past.copy()", "past"), encoding="utf-8")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(kvcheck.CheckFailed) as raised:
-        kvcheck.check("my_engine:MyTarget", "llama")
+        kvcheck.check("edited_engine:MyTarget", "llama")
     assert [op.name for op in raised.value.case.ops] == ["decode", "seq_cp"]
 
 

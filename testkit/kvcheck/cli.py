@@ -52,9 +52,10 @@ def _call(command: str, arguments: dict[str, Any]) -> None:
     is_bisecting = arguments.pop("bisect", False)
     for name in arguments.keys() & _ONCE:
         arguments[name], *others = dict.fromkeys(arguments[name] or [None])
-        if others:
+        if others or arguments[name] == "":  # as from a shell variable that is not set
             hint = " To compare two builds, name the older with --baseline-lib." * (name == "lib")
-            print(f"kvcheck: --{name.replace('_', '-')} is given twice, and only one can count.{hint}", file=sys.stderr)
+            problem = f"is given twice, and only one can count.{hint}" if others else "is empty"
+            print(f"kvcheck: --{name.replace('_', '-')} {problem}", file=sys.stderr)
             raise typer.Exit(_CANNOT_BISECT if is_bisecting else _BAD_USE)
     status = importlib.import_module("kvcheck.commands").call(command, arguments)
     raise typer.Exit(_CANNOT_BISECT if is_bisecting and status == _BAD_USE else status)

@@ -102,6 +102,7 @@ def test_make_writes_what_load_reads_and_run_fuzzes(command):
         ("run --backend gpu", "unknown backend"),
         ("run --target engine --lib /usr", "needs --target llama.cpp"),
         ("run --lib a --lib b", "--lib is given twice"),
+        ("run --lib a --baseline-lib ''", "--baseline-lib is empty"),
         ("run --known a --known b", "--known is given twice"),
         ("run --jobs many", "--jobs takes auto"),
         ("run 'zz*'", "no architecture of engine matches"),

@@ -38,7 +38,7 @@ def write_case(path, *ops, arch="llama"):
 
 
 def test_all_is_every_architecture_of_the_target(command):
-    assert command("run all --examples 1 --length 1 --in-process --set cache_type=f32 --json r.json").exit_code == 0
+    assert command("run all --examples 2 --length 1 --in-process --set cache_type=f32 --json r.json").exit_code == 0
     assert list(verdicts(read("r.json"))) == [each.name for each in architectures()]
 
 

@@ -5,6 +5,7 @@ import http.server
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -60,8 +61,8 @@ def test_another_requests_context_is_named_and_shown_without_kvcheck(tmp_path):
     )
     outcome = kvcheck.run_case(target, case, explain=True)
     assert re.fullmatch(r"Request \w was answered from request \w's first \d+ tokens?\.", outcome.failure.explanation)
-    target.reproducer(case, outcome, tmp_path)
-    alone = subprocess.run([sys.executable, "-I", "-S", "reproduce.py"], cwd=tmp_path, capture_output=True, check=False)
+    command = target.reproducer(case, outcome, tmp_path).replace(" python ", f" {shlex.quote(sys.executable)} -I -S ")
+    alone = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, check=False)
     assert b"AssertionError: token 0 has the logprobs" in alone.stderr
 
 

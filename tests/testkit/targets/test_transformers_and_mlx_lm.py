@@ -254,7 +254,7 @@ def test_each_finding_still_fails_and_its_program_shows_it(name, path, tmp_path)
     entries, case = known_entries(name), kvcheck.load_case(path)
     outcome, program = write_reproducer(name, case, tmp_path)
     assert outcome.failure is not None
-    assert any(entry.case == case and entry.pattern.fits(case, outcome.failure) for entry in entries)
+    assert any(entry.case == case and entry.pattern.fits(case, outcome) for entry in entries)
     wording = {Kind.WRONG_LOGITS: "the logits are off by", Kind.WRONG_SHAPE: "the logits have the shape"}
     expected = wording.get(outcome.failure.kind) or outcome.failure.message.partition(": ")[2]
     with pytest.raises(Exception, match=re.escape(expected)):

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kvcheck.cases.outcome import Kind, Outcome, Status
-from kvcheck.cases.requests import Abort, ServingOp, in_turn
+from kvcheck.cases.requests import Abort, Request, ServingOp, in_turn
 from kvcheck.targets.serving import client, streams
 
 _ATTEMPTS = 30
@@ -57,7 +57,8 @@ class Script:
         check = _CHECKS.get(failure.kind, "").format(id=failure.request, allowed=failure.allowed)
         body = textwrap.indent("\n".join(("client = Client(server)", *calls)), "    ")
         attempt = f"with contextlib.closing({self.start}) as server:\n{body}\n{check}"
-        if streams in self.modules and (in_turn(sent) != sent or any(isinstance(op, Abort) for op in sent)):
+        may_race = any(isinstance(op, Abort) or (isinstance(op, Request) and op.n > 1) for op in sent)
+        if streams in self.modules and (may_race or in_turn(sent) != sent):
             attempt = f"for _ in range({_ATTEMPTS}):  # the requests race\n{textwrap.indent(attempt, '    ')}"
         test = f"def test_the_fault():\n{textwrap.indent(attempt.rstrip(), '    ')}"
         head = f'"""{self.title} Run by Python or pytest, it fails if the fault shows. The requests are at the end."""'
