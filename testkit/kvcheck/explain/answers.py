@@ -96,4 +96,5 @@ def _guesses(
             yield Cause.EXTRA_TOKEN, words, _Memory(longer, longer, longer)
     width = max((window.size for window in spec.windows), default=0)
     for k in range(max(n - width, 0) + 1, n + 1):
-        yield Cause.MISSING_TOKEN, f"with window layers that had lost its first {k} tokens", _Memory(own, own[k:], own)
+        lost = f"{k} tokens" if k > 1 else "token"
+        yield Cause.MISSING_TOKEN, f"with window layers that had lost its first {lost}", _Memory(own, own[k:], own)

@@ -63,7 +63,7 @@ def test_another_requests_context_is_named_and_shown_without_kvcheck(tmp_path):
     assert re.fullmatch(r"Request \w was answered from request \w's first \d+ tokens?\.", outcome.failure.explanation)
     command = target.reproducer(case, outcome, tmp_path).replace(" python ", f" {shlex.quote(sys.executable)} -I -S ")
     alone = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, check=False)
-    assert b"AssertionError: token 0 has the logprobs" in alone.stderr
+    assert b"AssertionError: token 1 has the logprobs" in alone.stderr
 
 
 @llama_cpp

@@ -20,7 +20,7 @@ for index, tokens in enumerate(answer.completions):
         wanted = uncached(answer.text(index)[: len(answer.query.prompt) + i])
         got = token.top or [token.logprob] * (token.logprob is not None)
         error = max((abs(one - other) for one, other in zip(got, wanted)), default=0)
-        assert error <= {allowed:.2g}, f"token {{i}} has the logprobs {{got}}, and without a cache {{wanted}}"
+        assert error <= {allowed:.2g}, f"token {{i + 1}} has the logprobs {{got}}, and without a cache {{wanted}}"
 """
 _CHECKS = {
     Kind.WRONG_LOGITS: _LOGPROBS,
