@@ -59,6 +59,7 @@ class _Generator(server.ResponseGenerator):  # type: ignore[misc]
 
 class MlxServer:
     def __init__(self, model: Any, draft_model: Any, tokenizer: Any, options: Mapping[str, Any]) -> None:
+        mx.eval(model, draft_model)  # a lazy array can be computed only by the thread that made it
         tokenizer = copy.copy(tokenizer)
         tokenizer.eos_token_ids = set()
         self._options = options
