@@ -1,6 +1,7 @@
 """What checking costs: a run against llama.cpp, over the same cases in llama.cpp alone."""
 
 import contextlib
+import functools
 import os
 import time
 from pathlib import Path
@@ -44,10 +45,10 @@ def alone(target, case, outcome):
     for step in outcome.sent:
         steps.append((history, step.op))
         history = judge(history, step.op).after if step.status is kvcheck.Status.ACCEPTED else history
-    capabilities = target.capabilities(model, case.context)
-    target.open(model, case.context).close()
+    capabilities, open_with = target.capabilities(model, case.context), functools.partial(target.open, model)
+    open_with(case.context).close()
     start = time.thread_time()
-    with contextlib.closing(Driver(target.open(model, case.context), capabilities)) as driver:
+    with contextlib.closing(Driver(open_with(case.context), capabilities, open_with)) as driver:
         for history, op in steps:
             with contextlib.suppress(kvcheck.Refused):
                 driver.send(history, op)
