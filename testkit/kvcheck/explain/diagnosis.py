@@ -209,9 +209,12 @@ class _Suspects:
                     f"Wrong rotation: the keys of {self._who} were {how} {name}",
                     [k._replace(turn=factor * d) for k, d in pairs],
                 )
-            for rope in ropes if len(ropes) > 1 else ():
+            for rope in ropes if len({spec.rope for spec in self._spec.attention}) > 1 else ():
                 text = f"Wrong rotation: for {name}, the keys of {self._who} were rotated at another layer's rates"
                 yield text, [k._replace(turn=-d, borrowed=(d, rope)) for k, d in pairs]
+            if any(rope.gain != 1 for rope in ropes):
+                text = f"Wrong rotation: for {name}, the keys of {self._who} were scaled by YaRN's factor again"
+                yield text, [key._replace(rescaled=True) for key in self._keys]
         totals = {sum(moves.values()) // max(len(moves), 1) for moves in self._shifts.values()} - {0}
         for turn in (*totals, *(-total for total in totals), 1, -1) if ropes else ():
             for i, key in enumerate(self._keys):

@@ -25,6 +25,8 @@ class Key(NamedTuple):
     """A further turn of its index key alone."""
     as_text: bool = False
     """Whether a patch's key lacks the turn for its row and column."""
+    rescaled: bool = False
+    """Whether its rotated part has its share of the rotation's gain twice."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +79,7 @@ class _Distorted(Reference):
 
 
 def _entry(spec: AttentionSpec, key: Key) -> Entry:
-    if not key.turn and not key.borrowed[0] and not key.index_turn and not key.as_text:
+    if key == Key(key.record, key.pos):
         return Entry(key.record, key.pos)
     indexes = {}
     if indexer := spec.indexer:
@@ -88,4 +90,6 @@ def _entry(spec: AttentionSpec, key: Key) -> Entry:
     turned = rotated(key.borrowed[1], turned, np.array([key.borrowed[0]]))
     if key.as_text and key.record.place and spec.rope and spec.rope.axes:
         turned = rotated(spec.rope, turned, -np.array([0, *key.record.place])[None, spec.rope.axes])
+    if key.rescaled and spec.rope:
+        turned[..., spec.rope.offset :][..., : 2 * len(spec.rope.frequencies)] *= spec.rope.gain**0.5
     return Entry(replace(key.record, keys={layer: turned[0]}, indexes=indexes), key.pos)

@@ -75,6 +75,17 @@ def assert_shows(runner, case, folder):
         assert shown_by[outcome.failure.kind] in result.stdout.partition("FAULT")[2]
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("shift-rotates-global-layers", "at another layer's rates, in the full-attention layers"),
+        ("shift-scales-yarn-keys", "scaled by YaRN's factor again"),
+    ],
+)
+def test_the_explanation_names_the_cause(pinned, name, words):
+    assert words in pinned.run(kvcheck.load_case(FOLDER / f"{name}.json"), explain=True).failure.explanation
+
+
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("older/*.json")), ids=lambda path: path.stem)
 def test_a_finding_in_an_older_build_is_fixed(pinned, path):
     outcome = pinned.run(kvcheck.load_case(path))
