@@ -78,7 +78,7 @@ def assert_shows(runner, case, folder):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("shift-rotates-global-layers", "at another layer's rates, in the full-attention layers"),
+        ("shift-rotates-global-layers", "rotated at another layer's rates"),
         ("shift-scales-yarn-keys", "scaled by YaRN's factor again"),
     ],
 )
