@@ -12,7 +12,11 @@ from kvengine.ext import Shape
 
 _ITEM_TYPES = {"i32": "u64", "u64": "f32"}
 """llama.cpp says that a list has the wrong type, but not which is right. So each has a next one to try."""
-_SIZED_BY = {"ffn_gate_inp.weight": "expert_count", "attn_gate.weight": "attention.head_count"}
+_SIZED_BY = {
+    "ffn_gate_inp.weight": "expert_count",
+    "attn_gate.weight": "attention.head_count",
+    "output.weight": "vocab_size",
+}
 """Some architectures take a size from these tensors, and do not say what they expect."""
 
 
@@ -52,7 +56,7 @@ def _with_other_keys(header: Header, error: str) -> Header | None:
 def _with_other_tensors(header: Header, error: str, asked: Collection[str]) -> Header | None:
     if found := re.search(r"missing tensor '([^']+)'|tensor '([^']+)' not found", error):
         name = found[1] or found[2]
-        kind = name.split(".", 2)[-1]
+        kind = _kind(name)
         return with_tensors(header, [name, *(name.replace(kind, k) for k in companions(header.arch).get(kind, ()))])
     if found := re.search(r"tensor '([^']+)' has wrong shape; expected ([\d, ]+), got", error):
         shape = tuple(int(size) for size in reversed(found[2].split(",")))
@@ -68,7 +72,10 @@ def _with_other_tensors(header: Header, error: str, asked: Collection[str]) -> H
 
 def _first_guess(header: Header, name: str) -> Shape:
     """That of the same tensor in an earlier layer, if there is one."""
-    kind = name.split(".", 2)[-1]
-    rows = header.of_layer(_SIZED_BY.get(kind, ""), 0)
+    rows = header.of_layer(_SIZED_BY.get(_kind(name), ""), 0)
     usual = (rows, header.metadata["embedding_length"]) if rows else (1,)
-    return next((shape for other, shape in header.tensors.items() if other.split(".", 2)[-1] == kind), usual)
+    return next((shape for other, shape in header.tensors.items() if _kind(other) == _kind(name)), usual)
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"^blk\.\d+\.", "", name)

@@ -75,6 +75,8 @@ def _values(name: str, shape: Shape, seed: int, embedding_scale: float) -> HostA
         return drawn(Role.NORM, -3.0)
     if name.endswith(".bias"):
         return drawn(Role.BIAS)
+    if kind.endswith("res_score"):  # a query over layers, whose softmax would magnify rounding if it were sharp
+        return drawn(Role.NORM, math.prod(shape) ** -0.5)
     if "lerp" in kind:
         return drawn(Role.NORM, 0.5)
     if "norm" in kind or sum(size > 1 for size in shape) < 2:
