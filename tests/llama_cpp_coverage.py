@@ -10,7 +10,10 @@ from pathlib import Path
 
 from kvcheck.report.columns import aligned
 
-ARCHS = "llama gemma3 gemma3n qwen3vl mamba2 qwen35 lfm2 deepseek32 dots3note deepseek4 deepseek41 minimax-m3 qwen4exp"
+ARCHS = (
+    "llama gemma3 gemma3n qwen3vl mamba2 qwen35 lfm2 inkling2 deepseek32 dots3note deepseek4 deepseek41 minimax-m3 "
+    "qwen4exp glm5-next"
+)
 KNOWN = Path(__file__).parents[1] / "known" / "llama.cpp-newest.toml"
 
 

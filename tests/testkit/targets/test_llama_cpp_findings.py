@@ -63,6 +63,15 @@ def test_a_finding_of_the_newest_alone_still_fails_and_its_program_shows_it(newe
     assert_shows(newest, suited(parse_unbuilt(path.read_text()), newest.target), tmp_path)
 
 
+@pytest.mark.parametrize("build", ["pinned", pytest.param("newest", marks=pytest.mark.needs("newest-llama.cpp"))])
+def test_each_known_entry_fits_its_own_case(request, build):
+    runner = request.getfixturevalue(build)
+    entries = load_known(KNOWN.with_stem("llama.cpp-newest") if build == "newest" else KNOWN, runner.target)
+    outcomes = {entry: runner.run(entry.case, explain=True) for entry in entries if entry.case}
+    unfit = [e.reason for e, outcome in outcomes.items() if not e.pattern.fits(suited(e.case, runner.target), outcome)]
+    assert unfit == []
+
+
 def assert_shows(runner, case, folder):
     outcome = runner.run(case)
     assert outcome.failure, outcome.unsupported

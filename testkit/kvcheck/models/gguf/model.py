@@ -35,6 +35,8 @@ class _GgufModel:
             self.memory_spec = memory_of(header, observed)
             self.options = needed_options(header, observed)
         self.memory_classes = frozenset(observed.classes)
+        self.least_compression = min(filter(None, header.metadata.get("attention.compress_ratios", ())), default=1)
+        """The fewest positions that share a compressed key."""
         table = any("GELU" in op or "GEGLU" in op for op in observed.ops)  # it is one of half precision
         self.rounding = "f16" if table and header.rounding == "f32" else header.rounding
         """The narrowest format that llama.cpp passes its activations through."""

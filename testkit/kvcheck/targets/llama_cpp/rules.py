@@ -123,7 +123,9 @@ def _places_go_back(history: History, op: Operation, verdict: Verdict) -> bool:
 
 def _outruns_rows(history: History, op: Operation, verdict: Verdict) -> bool:
     highest = max(sequence.next_pos for sequence in verdict.after.seqs)
-    return isinstance(op, Decode) and _compressed(history) and highest > max(history.options.n_ctx, 1024)
+    n_ctx = history.options.n_ctx // (1 if history.options.kv_unified else len(history.seqs))
+    padded = 256 * getattr(history.model, "least_compression", 1)  # it allocates rows by 256
+    return isinstance(op, Decode) and _compressed(history) and highest > max(n_ctx, padded)
 
 
 QUIRKS = (
