@@ -84,7 +84,8 @@ def _matrix(report: Report, entries: list[Entry]) -> str:
         for (verdict, marks), names in sorted(lines.items(), key=lambda line: line[0][1], reverse=True)
     ]
     key = "".join(
-        f"<li>{link}{escape(title(entry.finding))}</a> <small>in {len(entry.rows)}</small></li>"
+        f"<li>{link}{escape(title(entry.finding))}</a> "
+        f"<small>in {len(entry.rows)} of {len(report.results)}</small></li>"
         for link, entry in zip(links, entries, strict=True)
     )
     table = (
