@@ -18,8 +18,10 @@ import pytest
 import kvcheck
 from kvcheck import Case, Kind, Request, ServerOptions, Wait
 from kvcheck.findings.known import load_known
+from kvcheck.targets.llama_cpp.server import LlamaServer
 from kvcheck.targets.openai.endpoint import Endpoint
 from kvcheck.targets.serving.client import Client
+from kvengine import Model
 
 ROOT = Path(__file__).parents[3]
 NEEDS = {"llama-server": "llama.cpp", "transformers-batching": "transformers", "mlx-lm-server": "mlx-lm"}
@@ -88,6 +90,17 @@ def test_a_server_that_does_not_start_gives_its_last_lines(command, tmp_path):
     result = command(f"run llama --target llama-server --lib {tmp_path}")
     assert result.exit_code == 2
     assert "exited with status 3, as it started. Its log ends:\nno room" in result.output
+
+
+@llama_cpp
+def test_a_model_that_the_build_refuses_is_skipped_though_the_server_logs_nothing(monkeypatch, tmp_path):
+    kvcheck.tiny_model("llama").save(path := tmp_path / "model.gguf")
+    model, target = Model.load(path), kvcheck.load_target("llama-server")
+    path.write_bytes(spoilt := path.read_bytes().replace(b"llama", b"lxama"))
+    monkeypatch.setattr(Model, "save", lambda _, to: to.write_bytes(spoilt))
+    monkeypatch.setattr(LlamaServer, "_read_log", lambda _: "")
+    with pytest.raises(kvcheck.Unsupported, match=r"does not load this llama.*unknown model architecture"):
+        target.start(model, {name: values[0] for name, values in target.options(model).items()})
 
 
 @llama_cpp

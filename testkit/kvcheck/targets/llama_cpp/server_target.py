@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -19,7 +18,7 @@ from kvcheck.native.build import find_build
 from kvcheck.native.version import build_version
 from kvcheck.targets.llama_cpp import server
 from kvcheck.targets.llama_cpp.server_options import flags, option_menu, shifts_exactly
-from kvcheck.targets.llama_cpp.target import arithmetic_of, pins_of
+from kvcheck.targets.llama_cpp.target import LlamaCppTarget, arithmetic_of, pins_of
 from kvcheck.targets.serving import streams
 from kvcheck.targets.serving.client import Died
 from kvcheck.targets.serving.protocol import Features, Options
@@ -101,8 +100,8 @@ class LlamaServerTarget:
             return server.LlamaServer(str(self._program), *self._arguments(model, options), folder)
         except Died as death:
             how, log = death.args
-        if reason := re.search(r"error loading model(: .*)", log):
-            raise Unsupported(f"llama-server does not load this {model.arch}{reason[1]}")
+        if how.endswith("status 1"):  # it may exit before its log is written, so ask its library about the model
+            LlamaCppTarget(lib=str(self.build.library)).load(model)
         if "killed" in how and (model, options) != (plain := (tiny_model("llama"), self._defaults(model))):
             self.start(*plain).close()
             raise Died(how, log)  # the build is sound, and aborts on this model or these options

@@ -95,7 +95,7 @@ class LlamaCppTarget:
             if getattr(options, name) != value:
                 raise Unsupported(f"this {model.arch} selects among its keys, which needs {name}={value} to be judged")
         fields = self._interface.context_fields(options)
-        loaded = self._loaded(model, self._offloaded(options))
+        loaded = self.load(model, self._offloaded(options))
         return LlamaCppSession(self._library, loaded, model.n_vocab, fields, self._interface.has_process)
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
@@ -114,7 +114,8 @@ class LlamaCppTarget:
             raise UsageError(f"{self.build.library} has no GPU backend, or finds no device")
         return library
 
-    def _loaded(self, model: AnyModel, n_gpu_layers: int) -> Any:
+    def load(self, model: AnyModel, n_gpu_layers: int = 0) -> Any:
+        """The library's own model. Raises Unsupported, with the library's reason, if it refuses the file."""
         lib = self._library
         if (model, n_gpu_layers) not in self._models:
             if len(self._models) == _MOST_MODELS:
