@@ -6,7 +6,19 @@ import numpy as np
 import pytest
 
 import kvcheck
-from kvcheck import Arithmetic, Case, Decode, Feed, Kind, check, find_faults
+from kvcheck import (
+    Arithmetic,
+    Case,
+    ContextOptions,
+    Decode,
+    Feed,
+    Kind,
+    Request,
+    ServerOptions,
+    Wait,
+    check,
+    find_faults,
+)
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.texts import entries
 from kvcheck.oracle.tolerance import relative_errors
@@ -77,6 +89,23 @@ def test_weights_that_magnify_rounding_get_the_tolerance_that_they_need(tmp_path
     model, tokens = Model.load(tmp_path / "a.gguf"), PROMPT.feeds[0].tokens
     wanted = reference_logits(model, (), entries(tokens, 0))
     assert relative_errors(Context(model).decode(Batch.of({0: tokens})), wanted).max() > 2e-5  # so they do need it
+
+
+def test_rounding_that_adds_up_on_a_repeated_token_is_no_finding():
+    model, tokens = kvcheck.tiny_model("granitehybrid"), (1,) * 257
+    case = Case("granitehybrid", (Decode((Feed((0,), tokens),)),), context=ContextOptions(n_ctx=512))
+    assert kvcheck.replay(case).failure is None
+    wanted = reference_logits(model, (), entries(tokens, 0))
+    assert relative_errors(Context(model, n_ctx=512).decode(Batch.of({0: tokens})), wanted).max() > 1e-5
+
+
+def test_rounding_that_adds_up_is_no_finding_on_a_server():
+    ops, options = (Request("a", (0,) * 4097, 8), Wait()), ServerOptions(n_ctx=4400, n_ubatch=128, n_batch=256)
+    assert kvcheck.replay(Case("mamba", ops, {"n_ctx_train": 8192}, options), "server").failure is None
+
+
+def test_other_rows_of_a_recurrent_model_keep_the_plain_tolerance():
+    assert kvcheck.run_case(Noisy(0, 3e-5), Case("granitehybrid", (PROMPT,))).failure.allowed == 2e-5
 
 
 @pytest.mark.parametrize(

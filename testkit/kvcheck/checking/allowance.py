@@ -1,7 +1,7 @@
 """The tolerance of each row, from the noise of this model on this target.
 
-`oracle.tolerance` gives the ceiling. Below it, two measurements can raise the tolerance of a plain float32 model, and a
-cache fault can raise neither: the target's error on first tokens, which have no past, and the oracle's own jitter.
+Up to a ceiling, two measurements can raise the tolerance of a plain float32 model, and a cache fault can raise
+neither: the target's error on first tokens, which have no past, and the oracle's own jitter.
 """
 
 import contextlib
@@ -28,9 +28,6 @@ from kvengine import Model
 FIRST_TOKENS = (7, 44, 81, 118)
 OVER_FIRST_TOKENS = 8
 """Later rows were measured at up to 2.7 times the worst of those."""
-OVER_JITTER = 3
-_FLOAT32 = 2.0**-20
-"""The jitter that moves a row about as far as a float32 engine's rounding does."""
 
 
 class Allowance:
@@ -57,11 +54,10 @@ class Allowance:
             floor = tolerance(after, sequence, declared, tame=True)
         return min(max(floor, OVER_FIRST_TOKENS * self._noise()), ceiling), ceiling
 
-    def of_row(self, record: Record, floor: float, ceiling: float) -> float:
-        """For a row that is off by nearly the floor, or more."""
-        assert self._jitter is not None
-        spread = self._jitter.spread(record, max(_FLOAT32, self._noise() / 2))
-        return min(max(floor, OVER_JITTER * spread), ceiling)
+    def of_row(self, record: Record, error: float, floor: float, ceiling: float) -> float:
+        if self._jitter is None or error <= floor / 2:
+            return floor
+        return self._jitter.allowed(record, error, floor, ceiling, self._noise() / 2 if floor < ceiling else 0)
 
     def _noise(self) -> float:
         assert self._model is not None

@@ -10,7 +10,8 @@ from kvcheck.cases.case import ContextOptions
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel, is_trained
 from kvcheck.oracle.history import History, Sequence
-from kvcheck.oracle.texts import entries, logprob_error, texts_of
+from kvcheck.oracle.jitter import Jitter
+from kvcheck.oracle.texts import Node, entries, logprob_error, texts_of
 from kvcheck.oracle.tolerance import MOST_SHIFTS, tolerance
 from kvcheck.targets.serving.client import Answer, Client
 from kvcheck.targets.serving.protocol import Features
@@ -53,22 +54,31 @@ class ExactJudge(_Rounding):
 
     def __init__(self, model: Model, features: Features) -> None:
         super().__init__(model, features)
-        self._texts, self._trained = texts_of(model), is_trained(model)
+        self._model, self._texts, self._trained = model, texts_of(model), is_trained(model)
 
     def marks(self, answer: Answer, index: int) -> Iterator[Mark | None]:
         text, n_prompt, visible = answer.text(index), len(answer.query.prompt), self._features.visible
         path = self._texts.path(text[:-1]) if answer.completions[index] else []
+        jitter = self._jitter(path)
         for i, token in enumerate(answer.completions[index]):
             seen = visible(text[: n_prompt + i])
-            node = path[len(seen) - 1] if len(seen) == n_prompt + i else self._texts.path(seen)[-1]
+            if len(seen) < n_prompt + i:  # the context has shifted
+                jitter = self._jitter(path := self._texts.path(seen))
+            node = path[len(seen) - 1]
             if token.logprob is None:
                 if answer.query.seed is not None or self._trained:  # its stop token is barred
                     continue
                 # An accepted draft, which says only that it was the likeliest.
                 token = token._replace(logprob=float(node.logits.max() - np.logaddexp.reduce(node.logits)))  # noqa: PLW2901
             allowed, scale = self._tolerance(n_prompt + i), float(np.sqrt(np.mean(node.logits**2)))
-            tied = node.entry.record.margin <= allowed
-            yield None if tied else Mark(i, logprob_error(node.logits, *token), allowed, scale)
+            record, error = node.entry.record, logprob_error(node.logits, *token)
+            tied = record.margin <= allowed
+            yield None if tied else Mark(i, error, jitter.allowed(record, error, allowed, allowed), scale)
+
+    def _jitter(self, path: list[Node]) -> Jitter:
+        jitter = Jitter(self._model, self._features.cache_type)
+        jitter.decoded([((), [node.entry for node in path])])
+        return jitter
 
 
 class UncachedJudge(_Rounding):

@@ -86,7 +86,4 @@ class Expectation:
         return None
 
     def _tolerance(self, row: _Row, error: float) -> float:
-        """A row that is anywhere near its floor gets a measurement of its own."""
-        if row.floor < row.ceiling and row.floor / 2 < error <= row.ceiling:
-            return self._allowance.of_row(row.entry.record, row.floor, row.ceiling)
-        return row.floor
+        return self._allowance.of_row(row.entry.record, error, row.floor, row.ceiling)

@@ -1,6 +1,7 @@
 """How far rounding moves one row of one model: the oracle again, with noise in every result.
 
-Trained weights magnify the rounding of a rare row a hundredfold, so no sample of other rows would do.
+Trained weights magnify the rounding of a rare row a hundredfold, so no sample of other rows would do. So does a
+recurrent state on a repeated token: each step rounds the same way, and the errors add up.
 """
 
 from collections.abc import Sequence
@@ -10,11 +11,14 @@ import numpy as np
 
 from kvcheck.oracle.history import Record
 from kvcheck.oracle.onepass import OnePass, Pass, Piece
-from kvcheck.oracle.tolerance import relative_errors
+from kvcheck.oracle.tolerance import TRAINED, relative_errors
 from kvengine import Model
 from kvengine.ext import Array, HostArray, Op
 
 _N_RUNS = 3
+_OVER_SPREAD = 3
+_FLOAT32 = 2.0**-20
+"""The noise that moves a row about as far as a float32 engine's rounding does."""
 
 
 class Jitter:
@@ -24,11 +28,19 @@ class Jitter:
         self._waiting: list[Piece] = []
         self._runs = [_NoisyRun(model, cache_type, seed) for seed in range(_N_RUNS)]
         self._spread: dict[Record, float] = {}
+        self._least_ceiling = TRAINED["f32"] if model.memory_spec.states else 0
 
     def decoded(self, pieces: Sequence[Piece]) -> None:
         self._waiting += pieces
 
-    def spread(self, record: Record, size: float) -> float:
+    def allowed(self, record: Record, error: float, floor: float, ceiling: float, noise: float = 0) -> float:
+        """The floor, unless the row's error is near it or above. Then the row gets a measurement of its own."""
+        ceiling = max(ceiling, self._least_ceiling)
+        if floor == ceiling or not floor / 2 < error <= ceiling:
+            return floor
+        return min(max(floor, _OVER_SPREAD * self._spread_of(record, max(_FLOAT32, noise))), ceiling)
+
+    def _spread_of(self, record: Record, size: float) -> float:
         """How far this token's logits differ among runs in which each result is off by up to `size` of itself."""
         if record not in self._spread:
             first, *others = (run.noisy_logits(self._waiting, size) for run in self._runs)
@@ -41,10 +53,11 @@ class Jitter:
 class _NoisyRun(OnePass):
     def __init__(self, model: Model, cache_type: str, seed: int) -> None:
         super().__init__(model)
-        self.cache_type, self._seed = cache_type, seed
+        self.cache_type = cache_type
+        self.scramble = np.random.default_rng(seed).integers(2**31, 2**32, dtype=np.uint32) | np.uint32(1)
 
     def noisy_logits(self, pieces: Sequence[Piece], size: float) -> HostArray:
-        self.size, self.random = size, np.random.default_rng((self._seed, len(self.numbers)))
+        self.size = size
         return self.logits(pieces)
 
     def graph(self, pieces: Sequence[Piece]) -> Pass:
@@ -70,5 +83,6 @@ class _NoisyPass(Pass):
         half_step = x * 2.0**-11 if self._kept.cache_type == "f16" else np.abs(x).max(axis=-1, keepdims=True) / 254
         return x + self._noise(x) * half_step
 
-    def _noise(self, like: HostArray) -> HostArray:
-        return self._kept.random.uniform(-1, 1, like.shape)
+    def _noise(self, x: HostArray) -> HostArray:
+        """Between -1 and 1. Like rounding, it is the same whenever the number is."""
+        return (x.astype(np.float32).view(np.uint32) * self._kept.scramble).view(np.int32) / 2**31
