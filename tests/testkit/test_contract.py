@@ -1,8 +1,11 @@
 """The contract's verdicts and the oracle's logits, on cases small enough to reason about."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
+import kvcheck
 from kvcheck import (
     Arithmetic,
     Clear,
@@ -129,3 +132,16 @@ def test_nan_is_never_within_the_tolerance():
         np.inf,
         0,
     ]
+
+
+@pytest.mark.parametrize(("n_rewound", "kind"), [(3, kvcheck.Kind.WRONG_REFUSAL), (4, None)])
+def test_a_target_is_held_to_what_it_promises_beyond_the_contract(n_rewound, kind):
+    class KeepsNothing(kvcheck.EngineTarget):
+        def open(self, model, options):
+            return super().open(model, dataclasses.replace(options, n_rollback=0))
+
+    ops = (*(Decode((Feed((0,), (token,)),)) for token in range(40)), SeqRm(0, 40 - n_rewound))
+    case = kvcheck.Case("gemma3", ops, context=ContextOptions(n_seq_max=1, n_ubatch=1, n_rollback=3))
+    failure = kvcheck.run_case(KeepsNothing(), case).failure
+    assert (failure and failure.kind) is kind
+    assert kvcheck.replay(case).failure is None

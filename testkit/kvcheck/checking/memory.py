@@ -188,7 +188,9 @@ class MemoryCheck:
     def _check_refusal(self, op: Operation, verdict: Verdict, refusal: Refused) -> None:
         if verdict.reason is Reason.NO_ROOM:
             self._reached.add(State.FULL)
-        if verdict.duty is not Duty.MUST_ACCEPT or (isinstance(refusal, CannotShift) and isinstance(op, Shift)):
+        promised = any(rule.applies(self.history, op, verdict) for rule in self.capabilities.promises)
+        is_due = verdict.duty is Duty.MUST_ACCEPT or (promised and verdict.duty is Duty.MAY_REFUSE)
+        if not is_due or (isinstance(refusal, CannotShift) and isinstance(op, Shift)):
             return
         if not any(rule.applies(self.history, op, verdict) for rule in self.capabilities.refusals):
             raise Failed(Kind.WRONG_REFUSAL, f"{op.name} must be accepted here, but was refused: {refusal}")

@@ -7,14 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from kvcheck.cases.case import ContextOptions
-from kvcheck.cases.operation import Extra
+from kvcheck.cases.operation import Extra, Operation
+from kvcheck.cases.ops import SeqRm
 from kvcheck.errors import Unsupported
 from kvcheck.models.catalogue import AnyModel
-from kvcheck.targets.protocol import Capabilities
+from kvcheck.oracle.contract import Reason, Verdict, edited
+from kvcheck.oracle.history import History
+from kvcheck.targets.protocol import Capabilities, Rule
 from kvengine import BackendError, Batch, Context, DeviceState, MemoryOptions, Model
 from kvengine.ext import HostArray, get_backend
 
 LIMITS = {"n_ctx": 2**24, "n_seq_max": 1024, "n_ubatch": 2**16, "n_rollback": 2**12, "position": 2**31 - 2}
+
+
+def _rewinds_within_rollback(history: History, op: Operation, verdict: Verdict) -> bool:
+    """Shifts and images are left out: they can crowd more tokens into a window than its cache is sized for."""
+    if not isinstance(op, SeqRm) or verdict.reason is not Reason.BACK_IN_VIEW or history.model.memory_spec.patch_width:
+        return False
+    return all(
+        not old.n_shifts
+        and new.entries == old.entries[: len(new.entries)]
+        and old.entries[-1].record.depth - new.entries[-1].record.depth <= old.rewindable
+        for old, new in edited(history, op, verdict.after)
+        if new.entries
+    )
+
+
+PROMISES = (Rule("a window cache keeps what a rewind of n_rollback tokens needs", _rewinds_within_rollback),)
 
 
 class EngineTarget:
@@ -45,7 +64,9 @@ class EngineTarget:
             menu["n_rollback"] = (0, 0, 1, 2, 4)
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
-        return Capabilities(extras=tuple(Extra), options=menu, limits=LIMITS, shares_arithmetic=True, images=True)
+        return Capabilities(
+            extras=tuple(Extra), options=menu, limits=LIMITS, shares_arithmetic=True, images=True, promises=PROMISES
+        )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
         if not isinstance(model, Model):

@@ -77,6 +77,8 @@ class Capabilities:
     """Calls and options of the engine that the adapter never uses. Reports name them."""
     images: bool = False
     """Whether `decode` takes `Batch.patches`, and positions that skip, if the model does."""
+    promises: Sequence[Rule] = ()
+    """What the engine's docs say that it accepts, although the contract would let it refuse."""
 
     def __post_init__(self) -> None:
         if stray := [name for name in self.ops if name not in (*OPS, *FURTHER_OPS, "bounds", "forward", "close")]:
