@@ -14,9 +14,9 @@ from tests.drawing import drawn_case
 CASES_A_TURN = 40
 
 
-def turn(arch, seed):
+def turn(arch, seed, first):
     target, tallies, failures = kvcheck.EngineTarget(), {}, []
-    for case in (drawn_case(target, arch, seed, index) for index in range(CASES_A_TURN)):
+    for case in (drawn_case(target, arch, seed, index) for index in range(first, first + CASES_A_TURN)):
         outcome = kvcheck.run_case(target, case)
         tallies[case.context.cache_type] = tallies.get(case.context.cache_type, Tally()) + outcome.tally
         if outcome.failure:
@@ -31,18 +31,19 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
-    totals, n_ops, n_failures, seeds = {}, 0, 0, itertools.count(arguments.seed * 1_000_000)
+    totals, n_ops, n_failures, peak = {}, 0, 0, 0
+    firsts = itertools.count(0, CASES_A_TURN)  # a case's place in the run decides whether it goes far, and which way
     with ProcessPoolExecutor(arguments.jobs) as pool:
         while n_ops < arguments.operations:
-            for arch, tallies, failures, peak_mb in pool.map(
-                turn, arguments.archs, itertools.islice(seeds, len(arguments.archs))
-            ):
+            seeds = itertools.count(arguments.seed * 1_000_000)
+            turns = pool.map(turn, arguments.archs, seeds, itertools.repeat(next(firsts)))
+            for arch, tallies, failures, peak_mb in turns:
                 for cache_type, tally in tallies.items():
                     totals[cache_type, arch] = totals.get((cache_type, arch), Tally()) + tally
                     n_ops += tally.n_ops
                 n_failures += len(failures)
                 print(*failures, end="", flush=True)
-                peak = peak_mb
+                peak = max(peak, peak_mb)
             worst = {
                 t: max((tally.ratio, arch) for (each, arch), tally in totals.items() if each == t) for t, _ in totals
             }
