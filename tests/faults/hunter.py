@@ -11,7 +11,7 @@ import numpy as np
 
 import kvcheck
 from kvcheck.generate.choices import SeededChoices
-from kvcheck.generate.far import TURNS
+from kvcheck.generate.far import DEAR_TURNS, TURNS
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models import tiny
 from kvcheck.search.loop import Search, take_turns
@@ -68,6 +68,11 @@ def far_first(target, archs, seed, groups=(TURNS, range(EXAMPLES))):
 
 def far_only(target, archs, seed):
     return far_first(target, archs, seed, [TURNS])
+
+
+def dear_first(target, archs, seed):
+    """The far cases of a run of 200."""
+    return far_first(target, archs, seed, [DEAR_TURNS, TURNS])
 
 
 def learning(target, archs, seed):

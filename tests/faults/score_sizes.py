@@ -24,12 +24,15 @@ def main():
     parser.add_argument("names", nargs="*", help="only these faults")
     parser.add_argument("--file", default="sizes.toml", help="in tests/faults (default: %(default)s)")
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--far-only", action="store_true", help="give up on a seed after its far cases")
+    parser.set_defaults(method="far_first")
+    add_method = functools.partial(parser.add_argument, action="store_const", dest="method")
+    add_method("--far-only", const="far_only", help="give up on a seed after its far cases")
+    add_method("--dear", const="dear_first", help="the far cases of a run of 200")
     arguments = parser.parse_args()
     faults, n_weak = read_faults(arguments.file), 0
     if unknown := set(arguments.names) - set(faults):
         parser.error(f"no such fault: {', '.join(sorted(unknown))}")
-    jobs = [("far_only" if arguments.far_only else "far_first", seed) for seed in range(arguments.seeds)]
+    jobs = [(arguments.method, seed) for seed in range(arguments.seeds)]
     for name in arguments.names or faults:
         results = enumerate(hunt(faults[name], jobs))
         catches = [each for seed, each in results if each and is_sound(each["arch"], seed, each["index"])]

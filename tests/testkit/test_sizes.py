@@ -23,6 +23,14 @@ def test_a_default_run_reaches_these_extremes():
     assert reached | least == reached
 
 
+@pytest.mark.parametrize(
+    ("turn", "least"), [(103, Extremes(shifts=257, steps=1500)), (178, Extremes(length=1025, steps=1025))]
+)
+def test_a_longer_run_goes_farther(turn, least):
+    outcome = kvcheck.run_case(ENGINE, drawn_case(ENGINE, "llama", 0, turn))
+    assert (outcome.failure, outcome.tally.extremes | least) == (None, outcome.tally.extremes)
+
+
 @pytest.mark.parametrize(("turn", "least"), [(6, Extremes(length=257, batch=257)), (22, Extremes(sequences=65))])
 def test_a_server_gets_long_documents_and_many_requests_at_once(turn, least):
     server = kvcheck.load_target("server")

@@ -89,6 +89,11 @@ class Openings(Workloads):
         everyone = tuple(range(len(self._history.seqs)))
         return [Decode((self._feed(everyone, 4)._replace(start=None),)), *self._step_all()]
 
+    def rush(self, size: int) -> list[Op]:
+        """All sequences grow side by side, so that a window cache has to evict from each."""
+        seqs = range(len(self._history.seqs))
+        return [Decode(tuple(self._feed((seq,), 6)._replace(start=None) for seq in seqs), "last") for _ in range(6)]
+
     def _step_all(self) -> list[Op]:
         """A token for each sequence. Then the first leaves and returns, and must not be given cells that are in use."""
         tokens = self._choices.tokens(len(self._history.seqs), self._history.model.n_vocab)
@@ -99,6 +104,12 @@ class Openings(Workloads):
         """Token by token."""
         steps: list[Op] = [self._decode(self._seq, 1) for _ in range(5)]
         return steps * (size // 5 + 1)
+
+    def answer(self, size: int) -> list[Op]:
+        """A fork shares the prompt for all of a long generation. Then it leaves, and must not free those cells."""
+        seq, other = self._seq, self._other()
+        leave: list[Op] = [SeqRm(other), self._decode(other, 8), self._decode(seq, 1)]
+        return [self._decode(seq, 8), SeqCp(seq, other), *self.generation(size), *leave]
 
     def nudges(self, size: int) -> list[Op]:
         """Shifts, with no decode between them."""
@@ -157,7 +168,9 @@ IDS = Direction(Openings.high_ids, lambda size, _: _many(size, 128), _SEQUENCES)
 STREAMS = Direction(Openings.high_ids, lambda size, _: {**_many(size, 512), "kv_unified": False}, _SEQUENCES)
 FORKS = Direction(Openings.forks, lambda size, _: {**_many(size, 32), "kv_unified": True}, _SEQUENCES)
 CROWD = Direction(Openings.crowd, lambda size, _: {**_many(size, 16), "kv_unified": True}, _SEQUENCES)
+RUSH = Direction(Openings.rush, lambda size, _: {**_many(size, 48), "n_ubatch": 64, "kv_unified": True}, _SEQUENCES)
 GENERATION = Direction(Openings.generation, lambda size, _: {**_room(size), "poison": False})
+ANSWER = Direction(Openings.answer, lambda size, _: {**_room(size), "kv_unified": True, "poison": False})
 NUDGES = Direction(Openings.nudges, lambda size, _: _room(0))
 ROUNDS = Direction(Openings.rounds, lambda size, _: {"n_ctx": 96, "n_seq_max": 2, "poison": False})
 
@@ -187,6 +200,14 @@ TURNS: Mapping[int, tuple[Direction, int, int]] = {
     97: (PROMPT, 4097, 4200),
 }
 """The cases of each hundred that go far, with the least and the most size."""
+DEAR_TURNS: Mapping[int, tuple[Direction, int, int]] = {
+    103: (ROUNDS, 257, 300),
+    115: (RUSH, 65, 129),
+    130: (WINDOW, 1024, 1025),
+    178: (ANSWER, 1025, 1100),
+    190: (BATCHES, 1024, 1024),
+}
+"""Those of each two hundred that go farther than a default run can afford."""
 
 
 class Reach(NamedTuple):
@@ -202,9 +223,10 @@ def draw_reach(target: Target, blank: Case, usual: Case, fixed: Mapping[str, Any
     """None if it is the turn of a small case, or the target cannot go that way. `usual` has the drawn options."""
     model = blank.build_model()
     capabilities, menu = target.capabilities(model, blank.context), option_draws(target, model)
-    if not capabilities.limits or choices.turn() % 100 not in TURNS:
+    turn = TURNS.get(choices.turn() % 100) or DEAR_TURNS.get(choices.turn() % 200)
+    if not capabilities.limits or not turn:
         return None
-    direction, least, most = TURNS[choices.turn() % 100]
+    direction, least, most = turn
     if is_too_dear(min(most, 1000) if direction is POSITION else most, model, blank.self_replay):
         return None
     draws = hparam_draws(model) if isinstance(model, Model) else {}
