@@ -120,6 +120,15 @@ def test_a_server_that_dies_or_stops_answering_is_a_finding(sent, kind, monkeypa
 
 
 @llama_cpp
+@pytest.mark.parametrize(("n_ctx", "seconds"), [(256, 10), (8192, 160)])
+def test_a_server_with_a_long_context_gets_time_to_read_a_long_prompt(n_ctx, seconds):
+    target, model = kvcheck.load_target("llama-server"), kvcheck.tiny_model("llama")
+    options = {name: values[0] for name, values in target.options(model).items()}
+    with contextlib.closing(target.start(model, {**options, "n_ctx": n_ctx})) as server:
+        assert server._streams._patience == seconds
+
+
+@llama_cpp
 def test_the_server_ends_when_kvcheck_is_killed(tmp_path):
     code = (
         "import kvcheck, time; target, model = kvcheck.load_target('llama-server'), kvcheck.tiny_model('llama');"

@@ -30,6 +30,8 @@ _CELLS = 256
 """llama.cpp rounds each cache up to a multiple of this."""
 _MOST_SLOTS = 16
 """It is started with so many threads for requests."""
+_QUICK_PROMPT = 512
+"""Tokens. The server is silent while it reads a prompt, so in a longer context it gets longer to answer."""
 
 
 class LlamaServerTarget:
@@ -121,7 +123,8 @@ class LlamaServerTarget:
     def _arguments(self, model: AnyModel, options: Options) -> tuple[str, str, float, bool]:
         """A tiny model answers quickly, and its weights hold it to ASCII."""
         device = "--device none" if self.backend == "cpu" else "--n-gpu-layers 999"
-        patience, ascii_only = 45.0 if is_trained(model) else 10.0, is_trained(model) or not isinstance(model, Model)
+        patience = (45.0 if is_trained(model) else 10.0) * max(options["n_ctx"] / _QUICK_PROMPT, 1)
+        ascii_only = is_trained(model) or not isinstance(model, Model)
         return _file_of(model) or "model.gguf", " ".join((*flags(options), device)), patience, ascii_only
 
     def _defaults(self, model: AnyModel) -> Options:
