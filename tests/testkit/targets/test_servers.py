@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import kvcheck
-from kvcheck import Case, Kind, Request, ServerOptions, Wait
+from kvcheck import Abort, Case, Kind, Request, ServerOptions, Wait
 from kvcheck.findings.known import load_known
 from kvcheck.targets.llama_cpp.server import LlamaServer
 from kvcheck.targets.openai.endpoint import Endpoint
@@ -126,6 +126,15 @@ def test_a_server_with_a_long_context_gets_time_to_read_a_long_prompt(n_ctx, sec
     options = {name: values[0] for name, values in target.options(model).items()}
     with contextlib.closing(target.start(model, {**options, "n_ctx": n_ctx})) as server:
         assert server._streams._patience == seconds
+
+
+@llama_cpp
+def test_an_aborted_request_has_left_the_cache_before_the_next_is_sent():
+    ops = []
+    for i in range(8):
+        ops += [Request(f"a{i}", (i,) * 50, 200), Abort(f"a{i}", i % 2), Request(f"b{i}", (9 + i,) * 255), Wait()]
+    outcome = kvcheck.run_case("llama-server", Case("gemma3", tuple(ops), context=ServerOptions()))
+    assert (outcome.failure, outcome.unsupported) == (None, None)
 
 
 @llama_cpp

@@ -25,7 +25,7 @@ class Streams:
         self._parse = parse
         self._patience = patience
         self._headers = {"Content-Type": "application/json", **(headers or {})}
-        self._sockets: dict[str, socket.socket] = {}
+        self._open: dict[str, tuple[socket.socket, threading.Thread]] = {}
         self._updates: queue.SimpleQueue[tuple[str, Update | Exception]] = queue.SimpleQueue()
 
     def call(self, path: str, body: Any = None) -> tuple[int, str]:
@@ -41,27 +41,36 @@ class Streams:
     def open(self, id: str, path: str, body: Any, n: int) -> None:
         """Start a request that streams `n` completions."""
         connection = self._send(path, body)
-        self._sockets[id] = connection.sock
-        threading.Thread(target=self._read, args=(id, connection, n), daemon=True).start()
+        reader = threading.Thread(target=self._read, args=(id, connection, n), daemon=True)
+        self._open[id] = connection.sock, reader
+        reader.start()
 
     def step(self) -> list[Update]:
         try:
             id, update = self._updates.get(timeout=self._patience)
         except queue.Empty:
             raise Stuck(f"nothing was answered in {self._patience:g} s") from None
-        if id not in self._sockets:
+        if id not in self._open:
             return self.step()
         if isinstance(update, Exception):
             raise update
         return [update]
 
     def abort(self, id: str) -> None:
+        """Hang up, and wait for the server to do so too. Until then, the request has a right to its memory."""
+        line, reader = self._open[id]
         with contextlib.suppress(OSError):  # it has ended by itself
-            self._sockets.pop(id).shutdown(socket.SHUT_RDWR)
+            line.shutdown(socket.SHUT_WR)
+        reader.join(self._patience)
+        self._drop(id)
 
     def close(self) -> None:
-        for id in list(self._sockets):
-            self.abort(id)
+        for id in list(self._open):
+            self._drop(id)
+
+    def _drop(self, id: str) -> None:
+        with contextlib.suppress(OSError):
+            self._open.pop(id)[0].shutdown(socket.SHUT_RDWR)
 
     def _send(self, path: str, body: Any) -> http.client.HTTPConnection:
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
