@@ -132,6 +132,30 @@ def test_a_finding_is_reported_and_once_known_the_rest_of_its_case_is_checked(co
     assert (second.exit_code, "known, met in" in second.output) == (0, True)
 
 
+def refusing(words):
+    return Tampered(lambda update: Update(update.id, refusal=words) if update.reused else update)
+
+
+NO_ROOM, NO_TRIM = refusing("no room for 12 tokens"), refusing("cannot trim")
+
+
+def test_a_known_refusal_does_not_excuse_one_in_other_words(command):
+    run = "run llama --in-process --examples 2 --length 4 --target"
+    command(f"{run} {__name__}:NO_ROOM --write-known known.toml")
+    assert 'message = "no room for*tokens"' in Path("known.toml").read_text(encoding="utf-8")
+    other = command(f"{run} {__name__}:NO_TRIM --known known.toml")
+    assert (other.exit_code, "cannot trim" in other.output) == (1, True)
+
+
+def test_a_server_with_other_arithmetic_and_no_uncached_answers_is_skipped_for_that_reason():
+    class Foreign(Tampered):
+        def features(self, model, options):
+            return dataclasses.replace(super().features(model, options), fields=(), shares_arithmetic=False)
+
+    target = Foreign(lambda update: dataclasses.replace(update, tokens=[Token(t.id, -99.0) for t in update.tokens]))
+    assert "computes this model differently" in kvcheck.run_case(target, case_of(*CHAT[:2])).unsupported
+
+
 def test_drawn_cases_survive_their_files():
     for index in range(20):
         case = drawn_case(ServerTarget(), "gemma3", 0, index)

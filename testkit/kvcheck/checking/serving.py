@@ -35,6 +35,8 @@ def run_serving_case(target: ServingTarget, case: Case, explain: bool, watch: Wa
         check = _Check(target, case, explain, watch)
         outcome = check.run()
         if outcome.failure and outcome.failure.kind is Kind.WRONG_LOGITS and check.has_other_arithmetic():
+            if "cache" not in check.features.fields:
+                raise Unsupported("the server computes this model differently, and cannot leave its cache out")
             again = _Check(target, dataclasses.replace(case, self_replay=True), explain, watch)
             return dataclasses.replace(again.run(), other_arithmetic=())
         return outcome
@@ -55,7 +57,7 @@ class _Check:
     def __init__(self, target: ServingTarget, case: Case, explain: bool, watch: Watcher) -> None:
         self._target, self._case, self._explain, self._watch = target, case, explain, watch
         self._model, self._exact, self._options = case.build_model(), exact_model(case), options_of(target, case)
-        self._features = target.features(self._model, self._options)
+        self.features = target.features(self._model, self._options)
         self._steps: list[Step] = []
         self._made: set[str | None] = set()
         self._answers: dict[str, Answer] = {}
@@ -79,10 +81,10 @@ class _Check:
 
     def has_other_arithmetic(self) -> bool:
         """Whether even a prompt of a few tokens, on a new server with the default options, is off."""
-        if not self._exact or self._features.shares_arithmetic:
+        if not self._exact or self.features.shares_arithmetic:
             return False
         length = min([4, *(window.size for window in self._model.memory_spec.windows)])
-        request = Request(_PROBE, self._filler(length), cache="cache" not in self._features.fields)
+        request = Request(_PROBE, self._filler(length), cache="cache" not in self.features.fields)
         plain = _Check(
             self._target,
             dataclasses.replace(self._case, ops=(request,), context=ServerOptions()),
@@ -94,7 +96,7 @@ class _Check:
         return failure is not None and failure.kind is Kind.WRONG_LOGITS
 
     def _serve(self, client: Client, probe: bool) -> None:
-        self._client, features = client, self._features
+        self._client, features = client, self.features
         if features.as_worker:
             self._judge: Judge = _WorkerJudge()
         elif self._exact:
@@ -122,7 +124,7 @@ class _Check:
         status, note = self._send(op)
         for answer in [a for id, a in self._answers.items() if not a.n_open and id not in self._ended]:
             self._ended[answer.query.id] = len(self._steps) - 1
-            if failure := breach(answer, self._answers.values(), self._features):
+            if failure := breach(answer, self._answers.values(), self.features):
                 raise Failed(**vars(failure))
             if not self._judge.disturbs:
                 self._check_logprobs(answer)
@@ -147,7 +149,7 @@ class _Check:
         return Status.ACCEPTED, ""
 
     def _objection(self, op: Operation) -> str | None:
-        features = self._features
+        features = self.features
         if isinstance(op, Action) and op.name not in features.actions:
             return f"the server has no {op.name}"
         if isinstance(op, Request):
@@ -174,7 +176,7 @@ class _Check:
     def _wrong(self, answer: Answer, index: int, mark: Mark) -> Failed:
         query, cause, explanation, leaks = answer.query, None, "", False
         text = answer.text(index)[: len(query.prompt) + mark.i]
-        if self._explain and self._features.visible(text) != text:
+        if self._explain and self.features.visible(text) != text:
             cause, explanation = Cause.UNEXPLAINED, f"The context of request {query.id} had been shifted."
         elif self._explain and self._exact:
             within = min(mark.tolerance, mark.error / 4)

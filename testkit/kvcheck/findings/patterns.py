@@ -48,6 +48,8 @@ class Pattern:
         assert failure is not None
         kinds = frozenset({failure.kind})
         message = _stable(failure.message) if failure.kind in (Kind.CRASH, Kind.EXCEPTION, Kind.WRONG_BLOCKS) else ""
+        if failure.kind is Kind.WRONG_REFUSAL and failure.request:  # only a server's own words tell its refusals apart
+            message = _stable(failure.message.split(": ", 1)[-1])
         if failure.flaky:  # the cause may lie in another case
             return cls(kinds, message=message, flaky=True)
         when: dict[str, Any] = {
