@@ -125,6 +125,16 @@ def test_a_finding_is_shrunk_to_the_size_at_which_the_fault_begins(turn, measure
     assert (len(case.ops), min(size for size in seen if size >= threshold)) == (1, threshold)
 
 
+def test_a_fault_that_needs_every_sequence_of_its_context_is_shrunk_with_the_context():
+    def run(case):
+        return kvcheck.run_case(WrongBeyond(lambda batch: len(set(batch.seqs)) == case.context.n_seq_max >= 10), case)
+
+    step = Decode(tuple(Feed((seq,), (1,)) for seq in range(40)))
+    case = Case("llama", (step,), context=kvcheck.ContextOptions(n_ctx=320, n_seq_max=40))
+    case, _ = shrink(case, run(case), run, wanted=lambda *_: True, fixed=(), level=MEMORY)
+    assert case.context.n_seq_max == 10
+
+
 class Float32Angles(adapters.Faulty):
     """It declares them, and is off by a hundredth."""
 

@@ -59,7 +59,10 @@ def smaller_crowds(case: Case) -> Iterator[Case]:
     ids = sorted({seq for op in case.ops for seq in op.ids()})
     for n in lesser(len(ids) - 1) if len(ids) > _SMALL // 2 else ():
         ops = tuple(rest for op in case.ops for rest in _without(op, set(ids[n:-1])))
-        yield renamed(replace(case, ops=ops), {ids[-1]: ids[n]})
+        fewer = renamed(replace(case, ops=ops), {ids[-1]: ids[n]})
+        with contextlib.suppress(EngineError):  # a cache that is sized by the sequences has to shrink with them
+            yield replace(fewer, context=replace(case.context, n_seq_max=ids[n] + 1))
+        yield fewer
 
 
 def _without(op: Operation, seqs: set[int]) -> list[Operation]:
