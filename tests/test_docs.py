@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import re
 import shlex
 import shutil
@@ -10,14 +11,26 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer.main
 
 import kvcheck
+from kvcheck.cli import app
 from kvcheck.findings.known import load_known
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {"-lib ": "llama.cpp", "install-newest": "newest-llama.cpp"} | {
     name: name for name in ("transformers", "mlx-lm", "vllm")
+}
+OTHER_PROGRAMS_FLAGS = {
+    "--enable-prompt-tokens-details",
+    "--enable-cache-report",
+    "--require",
+    "--dear",
+    "--kvcheck-with",
+    "--cache-reuse",
+    "--swa-full",
+    "--context-shift",
 }
 BRIEFLY = {
     r" all\b": " 'mamba*'",
@@ -96,7 +109,9 @@ def test_the_commands_run(shell, lines):
         done = shell(line)
         may_find = any(word in line for word in NEEDS) and not re.search("--known|--baseline", line)
         is_too_brief = done.stderr.startswith("kvcheck: inconclusive") and "there were no hits" in done.stderr
-        assert done.returncode in (0, int(may_find)) or is_too_brief, f"{line}\n{done.stdout}{done.stderr}"
+        has_found = done.returncode == 1 and may_find and re.search(r"(?m)^(failed: [1-9]|replay: )", done.stdout)
+        assert done.returncode == 0 or has_found or is_too_brief, f"{line}\n{done.stdout}{done.stderr}"
+        assert "Traceback" not in done.stderr, f"{line}\n{done.stderr}"
 
 
 @pytest.mark.parametrize(("line", "output"), [*transcripts()])
@@ -113,6 +128,18 @@ def test_the_python_examples_pass(pytester):
     examples += [path.read_text(encoding="utf-8") for path in (ROOT / "examples").glob("*.py")]
     pytester.makepyfile(**{f"test_{i}": code for i, code in enumerate(examples)})
     pytester.runpytest_subprocess().assert_outcomes(passed=sum(code.count("def test_") for code in examples))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_names_and_flags_that_are_shown_exist(page):
+    text, ext = page.read_text(encoding="utf-8"), "kvengine.ext" if page.stem == "kvengine" else "kvcheck.ext"
+    for name in re.findall(r"(?<=`)(?:kvcheck|kvengine|ext)\.[\w.]*\w", text):
+        if name not in ("kvcheck.targets", "kvengine.architectures"):  # groups of entry points
+            pkgutil.resolve_name(re.sub("^ext", ext, name))
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for command in commands for parameter in command.params for flag in parameter.opts}
+    shown = set(re.findall(r"(?<=`)--[a-z-]+", prose(page))) - OTHER_PROGRAMS_FLAGS
+    assert shown <= flags
 
 
 def test_the_stored_forms_are_valid(tmp_path):

@@ -10,13 +10,8 @@ from typer.testing import CliRunner
 import kvcheck
 from kvcheck.cli import app
 from kvengine import Batch, Context
-from tests.interface import interface
 
 SAMPLES = Path(__file__).parent / "samples"
-
-
-def test_the_public_interface_is_the_pinned_one():
-    assert list(interface()) == (SAMPLES / "interface.txt").read_text(encoding="utf-8").splitlines()
 
 
 def test_a_case_of_format_1_runs():

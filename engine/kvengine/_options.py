@@ -1,6 +1,8 @@
 """The options that size a context's memory."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kvengine._errors import OptionError, unknown
 
@@ -9,6 +11,8 @@ CACHE_TYPES = ("f32", "f16", "q8_0")
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryOptions:
+    LIMITS: ClassVar[Mapping[str, int]] = {"n_ctx": 2**24, "n_seq_max": 1024, "n_ubatch": 2**16, "n_rollback": 2**12}
+
     n_ctx: int = 256
     """Cells in the attention cache, over all sequences."""
     n_seq_max: int = 4
@@ -23,9 +27,8 @@ class MemoryOptions:
     """How many decoded tokens a recurrent state, or a window-size cache, can always be rewound by."""
 
     def __post_init__(self) -> None:
-        limits = {"n_ctx": (1, 2**24), "n_seq_max": (1, 1024), "n_ubatch": (1, 2**16), "n_rollback": (0, 2**12)}
-        for name, (low, high) in limits.items():
-            value = getattr(self, name)
+        for name, high in self.LIMITS.items():
+            value, low = getattr(self, name), 0 if name == "n_rollback" else 1
             if type(value) is not int or not low <= value <= high:
                 raise OptionError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
         for name in ("kv_unified", "swa_full"):

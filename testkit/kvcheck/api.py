@@ -1,7 +1,7 @@
 """Checking a target from Python."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvcheck.cases.case import Case
@@ -11,16 +11,17 @@ from kvcheck.errors import Inconclusive, UsageError, as_usage_errors, printable
 from kvcheck.findings.known import load_known
 from kvcheck.generate.recipe import USUAL_LENGTH, Recipe
 from kvcheck.levels import level_of
+from kvcheck.protocols.declarations import AnyTarget
+from kvcheck.protocols.memory import Target
+from kvcheck.protocols.setup import suited
+from kvcheck.registry.choice import TargetChoice, as_target, choose, joined
 from kvcheck.report.contents import Report
 from kvcheck.report.text import describe_doubt, describe_failure, describe_scope
+from kvcheck.running.guard import unwatched
 from kvcheck.search.baseline import baseline_pool
 from kvcheck.search.loop import Search, take_turns
 from kvcheck.search.options import SearchOptions
-from kvcheck.search.results import Conclusion, Result
-from kvcheck.targets.choice import TargetChoice, as_target
-from kvcheck.targets.protocol import Target
-from kvcheck.targets.serving.protocol import ServingTarget
-from kvcheck.targets.setup import suited
+from kvcheck.search.results import Result, Verdict
 from kvcheck.workers.pool import TIMEOUT, Pool
 
 PathLike = str | os.PathLike[str]
@@ -39,7 +40,7 @@ class CheckFailed(AssertionError):
 
 
 def find_faults(
-    target: Target | ServingTarget | str,
+    target: AnyTarget | str,
     arch: str,
     *,
     seed: int = 0,
@@ -51,32 +52,36 @@ def find_faults(
     known: PathLike | None = None,
     strict: bool = False,
     self_replay: bool = False,
-    backend: str = "cpu",
+    arguments: Mapping[str, Any] | None = None,
+    backend: str | None = None,
     lib: PathLike | None = None,
     url: str | None = None,
     jobs: int = 1,
     timeout: float = TIMEOUT,
-    baseline: Target | ServingTarget | str | None = None,
+    baseline: AnyTarget | str | None = None,
+    baseline_arguments: Mapping[str, Any] | None = None,
     baseline_lib: PathLike | None = None,
     baseline_python: PathLike | None = None,
     **fixed: Any,
 ) -> Result:
     """Fuzz one architecture. Further keywords fix hyperparameters and context options that would be drawn.
 
-    With a baseline, which is another target, build or environment, only what that lacks is a finding.
+    `arguments` are the target's, as with `--with`. With a baseline, which is another target, or the same with other
+    arguments or in another environment, only what that lacks is a finding.
     """
-    recipe = Recipe(arch, fixed, length, strict, self_replay)
+    recipe = Recipe(arch, fixed, length, strict=strict, self_replay=self_replay)
     options = SearchOptions(seed=seed, examples=examples, seconds=time, max_findings=max_findings, shard=shard)
-    older = None if baseline is None else _chosen(baseline, backend, None, None)
-    if baseline_lib or baseline_python:
-        if baseline is not None or not isinstance(target, str):
-            raise UsageError(
-                "baseline_lib and baseline_python apply to a target that is given by name, with no baseline"
-            )
-        older = TargetChoice(target, backend).baseline(_text(baseline_lib), _text(baseline_python))
+    chosen = _chosen(target, joined(arguments, backend=backend, lib=lib, url=url))
+    differences = joined(baseline_arguments, lib=baseline_lib)
+    if baseline is None and isinstance(chosen, TargetChoice):
+        older: AnyTarget | TargetChoice | None = chosen.baseline(differences, baseline_python)
+    elif differences or baseline_python:
+        raise UsageError("baseline_arguments, baseline_lib and baseline_python need a target's name, and no baseline")
+    else:
+        older = None if baseline is None else _chosen(baseline, joined({}, backend=backend))
     with (
         as_usage_errors(),
-        Pool(_chosen(target, backend, lib, url), jobs=jobs, timeout=timeout) as pool,
+        Pool(chosen, jobs=jobs, timeout=timeout) as pool,
         baseline_pool(older, timeout) as other,
     ):
         entries = [] if known is None else load_known(known, pool.target)
@@ -84,7 +89,7 @@ def find_faults(
     return result
 
 
-def check(target: Target | ServingTarget | str, arch: str, **options: Any) -> Result:
+def check(target: AnyTarget | str, arch: str, **options: Any) -> Result:
     """Fuzz until the first finding, and raise it as an `AssertionError`. The options are those of `find_faults`.
 
     Raises `Inconclusive` if too little was checked to say.
@@ -94,61 +99,52 @@ def check(target: Target | ServingTarget | str, arch: str, **options: Any) -> Re
     scope = "\n".join(describe_scope(Report(*result.target, options.get("seed", 0), [result])))
     if result.findings:
         raise CheckFailed(result, scope)
-    if result.verdict is Conclusion.SKIPPED:
+    if result.verdict is Verdict.SKIPPED:
         raise Inconclusive(f"nothing was checked on {result.arch}: {describe_doubt(result)}")
-    if result.verdict is Conclusion.INCONCLUSIVE:
+    if result.verdict is Verdict.INCONCLUSIVE:
         raise Inconclusive(f"too little was checked on {result.arch}: {describe_doubt(result)}\n{scope}")
     return result
 
 
 def replay(
     case: Case | PathLike,
-    target: Target | ServingTarget | str = "engine",
+    target: AnyTarget | str = "engine",
     *,
-    backend: str = "cpu",
+    arguments: Mapping[str, Any] | None = None,
+    backend: str | None = None,
     lib: PathLike | None = None,
     url: str | None = None,
     timeout: float = TIMEOUT,
 ) -> Outcome:
     """Run a case or a case file, then probe every live sequence."""
-    loaded = case if isinstance(case, Case) else load_case(case, lib=lib)
-    with as_usage_errors(), Pool(_chosen(target, backend, lib, url), timeout=timeout) as pool:
+    given = joined(arguments, backend=backend, lib=lib, url=url)
+    loaded = case if isinstance(case, Case) else load_case(case, lib=given.get("lib"))
+    with as_usage_errors(), Pool(_chosen(target, given), timeout=timeout) as pool:
         return pool.run(loaded, explain=True)
 
 
-def _unwatched(step: Step) -> None:
-    pass
-
-
 def run_case(
-    target: Target | ServingTarget | str,
-    case: Case,
-    *,
-    explain: bool = False,
-    watch: Callable[[Step], None] = _unwatched,
+    target: AnyTarget | str, case: Case, *, explain: bool = False, watch: Callable[[Step], None] = unwatched
 ) -> Outcome:
     """The same in this process. `watch` is told of each step before it is sent, as failed, and again once judged."""
+
+    def watch_steps(event: object) -> None:
+        if isinstance(event, Step):
+            watch(event)
+
     made = as_target(target)
-    explain = explain or watch is not _unwatched  # so that each step is judged before the next is sent
-    return level_of(made).run(
-        made, suited(case, made), explain, lambda event: watch(event) if isinstance(event, Step) else None
-    )
+    explain = explain or watch is not unwatched  # so that each step is judged before the next is sent
+    return level_of(made).run(made, suited(case, made), explain=explain, watch=watch_steps)
 
 
-def load_target(name: str, *, backend: str = "cpu", lib: PathLike | None = None, url: str | None = None) -> Target:
+def load_target(name: str, /, **arguments: Any) -> Target:
     """A target by name, in this process: if it is native code and aborts, so does the caller."""
-    return TargetChoice(name, backend, _text(lib), url).make()
+    return choose(name, **arguments).make()
 
 
-def _chosen(
-    target: Target | ServingTarget | str, backend: str, lib: PathLike | None, url: str | None
-) -> Target | ServingTarget | TargetChoice:
+def _chosen(target: AnyTarget | str, arguments: Mapping[str, Any]) -> AnyTarget | TargetChoice:
     if isinstance(target, str):
-        return TargetChoice(target, backend, _text(lib), url)
-    if backend != "cpu" or lib is not None or url is not None:
-        raise UsageError("backend, url and lib apply to a target that is given by name")
+        return choose(target, arguments)
+    if arguments and arguments != {"backend": "cpu"}:
+        raise UsageError(f"{', '.join(arguments)} can only be given with a target's name, and not with an object")
     return target
-
-
-def _text(path: PathLike | None) -> str | None:
-    return None if path is None else os.fspath(path)

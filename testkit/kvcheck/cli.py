@@ -19,15 +19,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_TARGETS = (
-    "A memory: engine, llama.cpp, transformers, mlx-lm. "
-    "A server: server, llama-server, transformers-batching, mlx-lm-server, vllm, openai. Or module:attribute. "
-    "Default: llama.cpp if a build is named, else engine."
-)
+_TARGETS = "From `kvcheck targets`, or module:attribute. Default: llama.cpp if a build is named, else engine."
 Target = Annotated[list[str] | None, Option(metavar="NAME", help=_TARGETS)]
+With = Annotated[list[str] | None, Option("--with", metavar="NAME=VALUE", help="An argument of the target.")]
 Url = Annotated[str | None, Option("--url", metavar="URL", help="For --target openai: a server that you run.")]
-Backend = Annotated[str, Option(metavar="NAME", help="cpu, cuda or simulated.")]
+Backend = Annotated[str | None, Option(metavar="NAME", help="One of the target's devices.")]
 Lib = Annotated[list[str] | None, Option(metavar="PREFIX", help="A llama.cpp install or build folder.")]
+BaselineWith = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="An argument in which the baseline differs.")
+]
 BaselineLib = Annotated[list[str] | None, Option(metavar="PREFIX", help="An older build. Only what it lacks is new.")]
 BaselinePython = Annotated[list[str] | None, Option(metavar="PATH", help="The same, for an engine in Python.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", min=0.1, help="When a step counts as hung.")]
@@ -53,7 +53,7 @@ def _call(command: str, arguments: dict[str, Any]) -> None:
     for name in arguments.keys() & _ONCE:
         arguments[name], *others = dict.fromkeys(arguments[name] or [None])
         if others or arguments[name] == "":  # as from a shell variable that is not set
-            hint = " To compare two builds, name the older with --baseline-lib." * (name == "lib")
+            hint = " To compare two builds, name the older with --baseline-lib." if name == "lib" else ""
             problem = f"is given twice, and only one can count.{hint}" if others else "is empty"
             print(f"kvcheck: --{name.replace('_', '-')} {problem}", file=sys.stderr)
             raise typer.Exit(_CANNOT_BISECT if is_bisecting else _BAD_USE)
@@ -68,8 +68,10 @@ def run(
         Argument(metavar="[ARCH]...", help="Names, patterns such as 'qwen*', or all. Default: one of each kind."),
     ] = None,
     target: Target = None,
-    backend: Backend = "cpu",
+    arguments: With = None,
+    backend: Backend = None,
     lib: Lib = None,
+    baseline_with: BaselineWith = None,
     baseline_lib: BaselineLib = None,
     baseline_python: BaselinePython = None,
     url: Url = None,
@@ -103,8 +105,10 @@ def replay(
     paths: Annotated[list[Path], Argument(metavar="CASE...", help="Case files, or folders of them.")],
     bisect: Annotated[bool, Option("--bisect", help="For `git bisect run`: exit 125 in place of 2.")] = False,
     target: Target = None,
-    backend: Backend = "cpu",
+    arguments: With = None,
+    backend: Backend = None,
     lib: Lib = None,
+    baseline_with: BaselineWith = None,
     baseline_lib: BaselineLib = None,
     baseline_python: BaselinePython = None,
     url: Url = None,
@@ -159,6 +163,12 @@ def list_architectures(as_json: Annotated[bool, Option("--json", help="Print JSO
 
 
 @app.command()
+def targets(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+    """Show the targets, with their arguments and devices, and the version of each engine that is here."""
+    _call("targets", locals())
+
+
+@app.command()
 def graph(
     arch: Annotated[str | None, Argument(metavar="[ARCH]", help="An architecture, unless --model is given.")] = None,
     model: ModelPath = None,
@@ -166,7 +176,7 @@ def graph(
         Path | None, Option("--output", "-o", metavar="FILE", help="Draw it: .dot, .svg or .png.")
     ] = None,
     layers: Annotated[str | None, Option(metavar="LIST", help="Load only these layers, such as 0-1,5.")] = None,
-    backend: Backend = "cpu",
+    backend: Annotated[str, Option(metavar="NAME", help="cpu, cuda or simulated.")] = "cpu",
     n_gpu_layers: Annotated[int | None, Option(metavar="N", min=0, help="Put only the last N on the backend.")] = None,
     pins: Annotated[
         list[str] | None, Option("--pin", metavar="PATTERN=BACKEND", help="Place tensors or nodes.")

@@ -1,6 +1,5 @@
 """Case files as pytest tests."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 import pytest
 
 from kvcheck.cases.files import load_case
+from kvcheck.commands.settings import split_pairs
 from kvcheck.errors import UsageError, as_usage_errors, printable
 from kvcheck.findings.known import load_known
 from kvcheck.levels import level_of
+from kvcheck.registry.choice import choose
 from kvcheck.report.text import describe_doubt, describe_failure
 from kvcheck.search.loop import replay_into
-from kvcheck.search.results import Conclusion, Result
-from kvcheck.targets.choice import TargetChoice
+from kvcheck.search.results import Result, Verdict
 from kvcheck.workers.pool import Pool
 from kvengine import EngineError
 
@@ -33,11 +33,11 @@ class CaseTest(pytest.Item):
                 result = self._replay()
         except (UsageError, EngineError, OSError) as error:
             raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
-        if result.verdict is Conclusion.FAILED:
+        if result.verdict is Verdict.FAILED:
             pytest.fail(printable("\n\n".join(map(describe_failure, result.findings))), pytrace=False)
-        if result.verdict is Conclusion.INCONCLUSIVE:
+        if result.verdict is Verdict.INCONCLUSIVE:
             pytest.fail(f"inconclusive: {describe_doubt(result)}", pytrace=False)
-        if result.verdict is Conclusion.SKIPPED:
+        if result.verdict is Verdict.SKIPPED:
             pytest.skip(describe_doubt(result))
         for entry in +result.known:
             pytest.xfail(entry.reason)
@@ -46,15 +46,15 @@ class CaseTest(pytest.Item):
         return self.path, 0, self.path.name
 
     def _replay(self) -> Result:
-        config, lib, known = self.config, self._setting("lib"), self._setting("known")
-        if _POOL not in config.stash:
-            config.add_cleanup((stack := contextlib.ExitStack()).close)
-            config.stash[_POOL] = stack.enter_context(
-                Pool(TargetChoice(self._setting("target"), lib=lib), isolate=True)
-            )
-        pool = config.stash[_POOL]
-        case = level_of(pool.target).with_settings(pool.target, load_case(self.path, lib=lib), {})
-        replay_into(result := Result.blank(case.arch), pool, case, load_known(known, pool.target) if known else ())
+        stash, known = self.config.stash, self._setting("known")
+        arguments = split_pairs(self._setting("with"), "--kvcheck-with")
+        choice = choose(self._setting("target"), arguments, lib=self._setting("lib"))
+        if _POOL not in stash:
+            stash[_POOL] = Pool(choice, isolate=True)
+            self.config.add_cleanup(stash[_POOL].close)
+        pool, case = stash[_POOL], load_case(self.path, lib=choice.arguments.get("lib"))
+        case, result = level_of(pool.target).with_settings(pool.target, case, {}), Result(case.arch)
+        replay_into(result, pool, case, load_known(known, pool.target) if known else ())
         return result
 
     def _setting(self, name: str) -> Any:

@@ -1,18 +1,28 @@
 """Errors that are the user's to fix. The command line prints them and exits with status 2."""
 
 import contextlib
+import os
 import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from kvcheck.api_key import redacted
 from kvengine import EngineError
 
-_PACKAGE = str(Path(__file__).parent)
+_PACKAGE = f"{Path(__file__).parent}{os.sep}"
+_SLIPS = (TypeError, ValueError, AttributeError, LookupError, NameError, ArithmeticError)
 
 
 class UsageError(Exception):
     """Bad input, or a set-up that cannot run."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
+
+
+class OwnFault(UsageError):
+    """kvcheck itself, or an adapter, has gone wrong. The engine is not to blame."""
 
 
 class CaseError(UsageError, ValueError):
@@ -35,6 +45,12 @@ def printable(text: str) -> str:
 def is_for_the_caller(error: BaseException) -> bool:
     """Ctrl-C, or one of pytest's outcomes."""
     return isinstance(error, KeyboardInterrupt) or hasattr(error, "pytrace")
+
+
+def is_slip(error: BaseException) -> bool:
+    """Whether a line of kvcheck's met a value that it was not written for."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, _SLIPS) and bool(frames) and frames[-1].filename.startswith(_PACKAGE)
 
 
 def described(error: BaseException) -> tuple[str, str]:
@@ -60,3 +76,8 @@ def as_usage_errors() -> Iterator[None]:
             raise
         line, trace = described(error)
         raise UsageError(f"the run cannot go on after {line}\n{trace}".rstrip()) from None
+
+
+def summary(error: Exception) -> str:
+    """Its type, and the start of its first line."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"

@@ -6,23 +6,30 @@ from typing import Any
 
 from kvcheck.cases import request_shortcuts, shortcuts, thresholds
 from kvcheck.cases.case import Case, ContextOptions
+from kvcheck.cases.decode import Decode, Feed
+from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import OPS
 from kvcheck.cases.outcome import Outcome
 from kvcheck.cases.picture import Picture
-from kvcheck.checking import memory, serving
-from kvcheck.checking.guard import Watcher
-from kvcheck.checking.states import possible_states
-from kvcheck.explain.bluntness import hidden_faults
+from kvcheck.cases.requests import Request
 from kvcheck.explain.pictures import pictures
 from kvcheck.explain.timelines import timelines
 from kvcheck.generate.choices import Choices
+from kvcheck.generate.controls import memory_controls, serving_controls
 from kvcheck.generate.memory_cases import draw_case
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.serving_cases import draw_serving_case
 from kvcheck.oracle.choice import OracleKind
-from kvcheck.targets.serving import setup as serving_setup
-from kvcheck.targets.serving.protocol import ServingTarget
-from kvcheck.targets.setup import blank_case, with_settings
+from kvcheck.protocols import serving_setup
+from kvcheck.protocols.serving import SERVING_METHODS, ServingTarget
+from kvcheck.protocols.setup import blank_case, with_settings
+from kvcheck.running.calibration import calibrated
+from kvcheck.running.guard import Watcher
+from kvcheck.running.memory import MemoryTrial
+from kvcheck.running.owners import require_the_engines
+from kvcheck.running.serving import HITS, REQUESTS, ServingTrial
+from kvcheck.running.states import possible_states
+from kvcheck.running.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Survey:
     options: Mapping[str, Sequence[Any]]
     """The values that are drawn."""
     quirks: tuple[str, ...] = ()
-    essential: Collection[str] = ()
+    essential: tuple[str, ...] = ()
     """The states without which a run shows too little."""
     oracle: OracleKind | None = None
     """Where the target settles that, whatever the model."""
@@ -48,11 +55,11 @@ class Survey:
 class Level:
     """The first argument of a function that takes `Any` is a target of this level."""
 
+    name: str
     survey: Callable[[Any, Recipe], Survey]
     """Raises if the architecture or a fixed value is not valid."""
     draw: Callable[[Any, Recipe, Choices], Case]
-    run: Callable[[Any, Case, bool, Watcher], Outcome]
-    """The flag asks for an explanation of wrong logits."""
+    trial: Callable[..., Trial]
     shortcuts: Sequence[Callable[[Case], Iterable[Case]]]
     """Ways to shrink a case, beyond those that any operation offers."""
     openers: Sequence[Callable[[Case], Iterable[Case]]] = ()
@@ -68,13 +75,24 @@ class Level:
     """With their defaults."""
     pictures: Callable[[Case, Outcome], Iterable[Picture]]
     """One for each step."""
-    hidden_faults: Callable[[Any, str, Mapping[str, Any]], dict[str, tuple[str, ...]]] = lambda *_: {}
-    """For an architecture and fixed settings, by cache type: the faults that rounding would hide."""
+    controls: Callable[[Any, Case], Iterable[Case]]
+    """On the model and options of a case."""
+    simplest: Operation
+    """The least that a case can do."""
+
+    def run(self, target: Any, case: Case, *, explain: bool, watch: Watcher) -> Outcome:
+        """In this process. `explain` asks for an explanation of wrong logits."""
+        trial = self.trial(target, case, explain=explain, watch=watch)
+        outcome = calibrated(trial)
+        if outcome.failure:
+            require_the_engines(trial, outcome.failure)
+        return outcome
 
 
 def _survey_memory(target: Any, recipe: Recipe) -> Survey:
     blank = blank_case(target, recipe.arch, recipe.fixed)
-    capabilities = target.capabilities(model := blank.build_model(), blank.context)
+    model = blank.build_model()
+    capabilities = target.capabilities(model, blank.context)
     calls = (*(name for name in OPS if name in capabilities.ops), *capabilities.untried)
     quirks = tuple(rule.text for rule in capabilities.quirks)
     return Survey(
@@ -83,29 +101,35 @@ def _survey_memory(target: Any, recipe: Recipe) -> Survey:
 
 
 MEMORY = Level(
+    name="memory",
     survey=_survey_memory,
     draw=draw_case,
-    run=memory.run_memory_case,
+    trial=MemoryTrial,
     openers=(thresholds.fewer_repeats, thresholds.shorter_prompts, thresholds.smaller_crowds),
     shortcuts=(shortcuts.without_detours, shortcuts.fewer_tokens, shortcuts.merged_decodes, thresholds.lower_numbers),
     with_settings=with_settings,
     pictures=pictures,
-    hidden_faults=hidden_faults,
+    controls=memory_controls,
+    simplest=Decode((Feed((0,), (1,)),)),
 )
 
 
 def _survey_serving(target: ServingTarget, recipe: Recipe) -> Survey:
     blank = serving_setup.blank_case(target, recipe.arch, recipe.fixed)
     features = target.features(blank.build_model(), serving_setup.options_of(target, blank))
-    states, options = (serving.REQUESTS, *features.events), target.options(blank.build_model())
-    calls, oracle = ("request", "abort", *features.actions), OracleKind.WORKER if features.as_worker else None
-    return Survey(blank, states, calls, options, essential=(serving.HITS,), oracle=oracle)
+    states, options = (REQUESTS, *features.events), target.options(blank.build_model())
+    calls, oracle = (
+        ("request", "abort", *features.actions, *features.untried),
+        OracleKind.WORKER if features.as_worker else None,
+    )
+    return Survey(blank, states, calls, options, essential=(HITS,), oracle=oracle)
 
 
 SERVING = Level(
+    name="serving",
     survey=_survey_serving,
     draw=draw_serving_case,
-    run=serving.run_serving_case,
+    trial=ServingTrial,
     openers=(request_shortcuts.one_at_a_time, request_shortcuts.fewer_requests),
     shortcuts=(request_shortcuts.plainer_requests, request_shortcuts.lower_lengths, request_shortcuts.shorter_prompts),
     cost=request_shortcuts.cost,
@@ -114,8 +138,11 @@ SERVING = Level(
     with_settings=serving_setup.with_settings,
     options_of=serving_setup.options_of,
     pictures=timelines,
+    controls=serving_controls,
+    simplest=Request("a", (1,)),
 )
 
 
 def level_of(target: object) -> Level:
-    return SERVING if isinstance(target, ServingTarget) else MEMORY
+    """Of a target, or of its class."""
+    return SERVING if all(hasattr(target, method) for method in SERVING_METHODS) else MEMORY

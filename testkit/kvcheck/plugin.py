@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("kvcheck", "case files as tests")
     group.addoption("--kvcheck-target", metavar="NAME", help="collect case files, and replay each on this target")
+    group.addoption("--kvcheck-with", metavar="NAME=VALUE", action="append", help="an argument of the target")
     group.addoption("--kvcheck-lib", metavar="PREFIX", help="a llama.cpp install or build folder")
     group.addoption("--kvcheck-known", metavar="FILE", help="accepted findings, whose cases are expected to fail")
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from kvcheck.cases.case import Case
 from kvcheck.generate.recipe import USUAL_LENGTH, Recipe
-from kvcheck.generate.strategies import drawn, moves, operations
 from kvcheck.levels import level_of
-from kvcheck.targets.choice import as_target
-from kvcheck.targets.protocol import Target
+from kvcheck.properties.drawing import drawn, moves, operations
+from kvcheck.protocols.memory import Target
+from kvcheck.registry.choice import as_target
 
 __all__ = ["cases", "moves", "operations"]
 

@@ -14,7 +14,7 @@ import pytest
 
 import kvcheck
 from kvcheck.generate.recipe import USUAL_LENGTH
-from tests.drawing import drawn_case
+from tools.drawing import drawn_case
 
 ARCHS = ["llama", "gemma3", "mamba2", "granitehybrid"]
 

@@ -10,10 +10,10 @@ import pytest
 
 import kvcheck
 from kvcheck.oracle.contract import judge
-from kvcheck.targets.choice import TargetChoice
-from kvcheck.targets.driver import Driver
+from kvcheck.protocols.driver import Driver
+from kvcheck.registry.choice import choose
 from kvcheck.workers.pool import Pool
-from tests.drawing import drawn_case
+from tools.drawing import drawn_case
 
 N_CASES = 60
 ARCHS = ("llama", "gemma3", "mamba2", "granitehybrid")
@@ -66,7 +66,7 @@ def test_a_checked_run_takes_at_most_twice_as_long_and_no_architecture_thrice(be
             results, seconds = checked(runner, arch, passing)
             times[arch] = seconds, sum(alone(runner.target, *result) for result in results)
 
-    with Pool(TargetChoice("llama.cpp")) as runner:
+    with Pool(choose("llama.cpp")) as runner:
         benchmark.pedantic(measure, rounds=1)
     times["all"] = tuple(map(sum, zip(*times.values(), strict=True)))
     for name, (with_checks, without) in times.items():

@@ -5,8 +5,8 @@ import os
 import pytest
 
 import kvcheck
-from tests.drawing import drawn_case
-from tests.faults.planting import ONE_OF_EACH_KIND
+from tools.drawing import drawn_case
+from tools.faults.planting import ONE_OF_EACH_KIND
 
 
 @pytest.mark.needs("llama.cpp")

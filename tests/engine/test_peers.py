@@ -12,10 +12,10 @@ import pytest
 import kvcheck
 import kvengine
 from kvengine.ext import architectures, find_architecture
+from tools.record_peers import TOKENS, mlx_lm_logits, transformers_logits
 
 SWEEP = bool(os.environ.get("KVCHECK_SWEEP"))
 NAMES = [a.name for a in architectures() if type(a).__module__.startswith("kvengine.")]
-TOKENS = random.Random(0).choices(range(256), k=48)  # past every window and chunk, and the unscaled context of 32
 EXACT = 2e-5
 HALF = 5e-3  # llama.cpp takes GELU from a half-precision table
 
@@ -79,23 +79,6 @@ def assert_close(got, wanted, limit, record_property):
     errors = np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
     record_property("error", float(errors.max()))
     assert errors.max() < limit
-
-
-def transformers_logits(folder):
-    import torch
-    import transformers
-
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    headless = transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_vl_text"
-    causal = transformers.Qwen3ForCausalLM if headless else transformers.AutoModelForCausalLM
-    peer, report = causal.from_pretrained(folder, output_loading_info=True, **options)
-    assert not report["missing_keys"]
-    assert not report["unexpected_keys"]
-    if headless:
-        peer.model = transformers.AutoModel.from_pretrained(folder, **options)
-        peer.config = peer.model.config
-    with torch.no_grad():
-        return peer, peer(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
 
 
 def llama_cpp_logits(model, batch):
@@ -179,11 +162,7 @@ NOT_IN_MLX = {"bloom", "gemma3n", "lfm3", "llama4", "qwen35", "qwen3vl", "glm-ds
 @pytest.mark.needs("mlx-lm")
 @pytest.mark.parametrize("arch", sorted(set(NAMES) - NOT_IN_MLX) if SWEEP else ["rwkv7", "llama", "gemma3", "mamba2"])
 def test_logits_match_mlx_lm(arch, tmp_path, record_property):
-    import mlx.core as mx
-    from mlx_lm.utils import load_model
-
     menu = find_architecture(arch).hparams.draws()
     model = kvcheck.tiny_model(arch, **({"rope_base": 100.0} if "rope_base" in menu else {}))
     model.save(tmp_path)
-    wanted = np.array(load_model(tmp_path)[0](mx.array([TOKENS]))[0])
-    assert_close(engine_logits(model), wanted, EXACT, record_property)
+    assert_close(engine_logits(model), mlx_lm_logits(tmp_path), EXACT, record_property)

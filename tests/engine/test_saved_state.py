@@ -4,8 +4,7 @@ import struct
 import numpy as np
 import pytest
 import safetensors.numpy
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from kvcheck import tiny_model
 from kvengine import BadState, Batch, Context, HistoryLost, MemoryFull, Model, Refused

@@ -212,9 +212,9 @@ class CrashesFarOut(Faulty):
         session.decode = lambda batch: os.abort() if max(batch.positions) > 2000 else decode(batch)
 
 
-class WritesPrograms(DropsARow):
+class WritesPrograms(DivideDoesNothingRight):
     def reproducer(self, case, outcome, folder):
-        (folder / "show.py").write_text(os.environ["PROGRAM"])
+        (folder / "show.py").write_text(f"OPS = {[op.name for op in case.ops]}\n{os.environ['PROGRAM']}")
         return "python show.py"
 
 

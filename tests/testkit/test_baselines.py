@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import kvcheck
+from kvcheck.registry.choice import choose
 from kvcheck.search.loop import replay_into
-from kvcheck.targets.choice import TargetChoice
 from kvcheck.workers.pool import Pool
 from tests.testkit import adapters
 
@@ -66,8 +66,8 @@ def test_a_regression_in_the_call_of_an_old_fault_is_shrunk_while_it_stays_new()
 @pytest.mark.parametrize(("new", "kind"), [("DivideDoesNothingRight", "wrong logits"), ("AbortsOnClearToo", "crash")])
 def test_an_old_fault_is_old_though_the_baseline_crashes_after_it(new, kind):
     ops = [*DIVIDE["ops"], {"op": "decode", "tokens": {"0": [3]}}, {"op": "clear"}]
-    case, result = kvcheck.parse_case(json.dumps({**DIVIDE, "ops": ops})), kvcheck.Result.blank("llama")
-    choices = [TargetChoice(f"{adapters.__name__}:{name}") for name in (new, "AbortsOnClearToo")]
+    case, result = kvcheck.parse_case(json.dumps({**DIVIDE, "ops": ops})), kvcheck.Result("llama")
+    choices = [choose(f"{adapters.__name__}:{name}") for name in (new, "AbortsOnClearToo")]
     with Pool(choices[0]) as pool, Pool(choices[1]) as baseline:
         replay_into(result, pool, case, (), baseline)
     assert (result.findings, result.old[0].failure.kind) == ([], kind)
@@ -78,7 +78,8 @@ def test_a_build_that_always_fails_as_its_baseline_does_is_inconclusive():
 
 
 def test_a_model_that_only_the_baseline_runs_is_not_skipped():
-    assert compare(adapters.LacksMamba, adapters.Fixed, "mamba2", examples=3).verdict == "inconclusive"
+    [finding] = compare(adapters.LacksMamba, adapters.Fixed, "mamba2", examples=3).findings
+    assert (finding.failure.kind, finding.failure.message) == ("lost support", "no such model")
     assert compare(adapters.LacksMamba, adapters.LacksMamba, "mamba2", examples=3).verdict == "skipped"
 
 

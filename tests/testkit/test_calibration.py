@@ -23,8 +23,8 @@ from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.texts import entries
 from kvcheck.oracle.tolerance import relative_errors
 from kvengine import Batch, Context, Model
-from tests.drawing import drawn_case
 from tests.testkit import adapters
+from tools.drawing import drawn_case
 
 PROMPT = Decode((Feed((0,), tuple(range(5, 30))),))
 

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 import kvcheck
 import kvengine
 from kvcheck.models import catalogue
-from kvcheck.targets.mlx_lm.folder import save_for_mlx_lm
+from kvcheck.models.hf.mlx_folder import save_for_mlx_lm
 from kvengine.ext import architectures
 
 CHAT = [{"role": "user", "content": "Héllo  there"}]

@@ -1,8 +1,7 @@
 """The strategies, the checker and the state machine, as a user of Hypothesis meets them."""
 
 import pytest
-from hypothesis import HealthCheck, Phase, example, find, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, example, find, given, settings, strategies as st
 from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.stateful import initialize, invariant, rule, run_state_machine_as_test
 

@@ -5,10 +5,10 @@ import pytest
 import kvcheck
 from kvcheck import Case, ContextOptions, Decode, Duty, Feed, History, Image, Reason, SeqAdd, SeqCp, SeqRm, tiny_model
 from kvcheck.oracle.contract import judge
-from kvcheck.targets.choice import TargetChoice
+from kvcheck.registry.choice import choose
 from kvcheck.workers.pool import Pool
-from tests.drawing import drawn_case
 from tests.testkit.targets.test_llama_cpp_findings import standalone
+from tools.drawing import drawn_case
 
 
 def text(*tokens, start=None):
@@ -68,7 +68,7 @@ def test_self_replay_has_a_route_through_an_image(model):
     params=[pytest.param(name, marks=pytest.mark.needs(name, "cc")) for name in ("llama.cpp", "newest-llama.cpp")],
 )
 def runner(request, newest_llama_cpp):
-    with Pool(TargetChoice("llama.cpp", lib=None if request.param == "llama.cpp" else str(newest_llama_cpp))) as pool:
+    with Pool(choose("llama.cpp", lib=None if request.param == "llama.cpp" else str(newest_llama_cpp))) as pool:
         yield pool
 
 

@@ -8,18 +8,15 @@ import pytest
 import kvcheck
 import kvengine
 from kvcheck.commands import call
+from kvcheck.ext.llama_cpp import Library, find_build, read_header
 from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.memory_cases import draw_setup
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models import catalogue, long_tail
-from kvcheck.models.gguf import library
-from kvcheck.models.gguf import model as gguf_model
+from kvcheck.models.gguf import library, model as gguf_model
 from kvcheck.models.gguf.header import Header, read_gguf_header
 from kvcheck.models.gguf.mend import mended
-from kvcheck.models.hf import library as hf_library
-from kvcheck.models.hf import mlx_model
-from kvcheck.native.binding import Library, read_header
-from kvcheck.native.build import find_build
+from kvcheck.models.hf import library as hf_library, mlx_model
 from kvengine import ModelError
 from kvengine.ext import Window, architectures
 from tests.damage import is_refused, little_memory, mutated, odd_gguf_keys

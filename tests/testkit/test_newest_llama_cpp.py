@@ -7,13 +7,13 @@ import pytest
 
 import kvcheck
 import kvengine
+from kvcheck.ext.llama_cpp import find_build
 from kvcheck.models import catalogue, long_tail
 from kvcheck.models.gguf import recipes
 from kvcheck.models.gguf.model import TinyGgufModel
-from kvcheck.native.build import find_build
 from kvcheck.oracle.tolerance import relative_errors
 from kvengine.ext import architectures
-from tests.count_long_tail import TOKENS, effect_of_selecting, llama_cpp_logits, load_target
+from tools.count_long_tail import TOKENS, effect_of_selecting, llama_cpp_logits, load_target
 
 pytestmark = pytest.mark.needs("newest-llama.cpp")
 

@@ -4,17 +4,16 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import kvcheck
-from kvcheck import Case, Decode, Feed, SeqRm
+from kvcheck import Case, Decode, Feed, History, SeqRm
 from kvcheck.oracle.contract import judge
-from kvcheck.oracle.history import History, distinct_additions
+from kvcheck.oracle.history import distinct_additions
 from kvcheck.oracle.onepass import OnePass
 from kvcheck.oracle.reference import reference_logits
 from kvengine.ext import architectures
-from tests.drawing import drawn_case
+from tools.drawing import drawn_case
 
 ARCHS = [each.name for each in architectures()]
 

@@ -10,9 +10,9 @@ import kvcheck
 from kvcheck import Abort, Case, Kind, Request, SaveSlot, ServerOptions, Status, Token, Update, Wait
 from kvcheck.cases.requests import in_turn
 from kvcheck.targets.server.target import ServerTarget
-from tests.drawing import drawn_case
-from tests.faults.planting import edited
-from tests.faults.serving import FAULTS, SOURCE, count_requests, planted, shrunk
+from tools.drawing import drawn_case
+from tools.faults.planting import edited
+from tools.prove_serving import FAULTS, SOURCE, count_requests, planted, shrunk
 
 CHAT = (
     Request("a", (5, 6, 7, 8), 4),

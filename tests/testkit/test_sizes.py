@@ -10,8 +10,8 @@ from kvcheck import Case, CaseError, Decode, Feed, SeqAdd, format_case, parse_ca
 from kvcheck.cases.outcome import Extremes
 from kvcheck.levels import MEMORY
 from kvcheck.search.shrinking import shrink
-from tests.drawing import drawn_case
 from tests.testkit import adapters
+from tools.drawing import drawn_case
 
 ENGINE = kvcheck.EngineTarget()
 POSITION, FORKS, PROMPT, NUDGES, CROWD, ROUNDS = 12, 17, 48, 57, 81, 92  # their places in a run

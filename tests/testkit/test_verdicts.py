@@ -99,14 +99,16 @@ def test_a_crash_in_a_run_that_the_oracle_needs_is_blamed_on_that_run(command):
 @pytest.mark.parametrize(
     ("program", "words"),
     [
-        ("assert False", "\nconfirmed without kvcheck: sh "),
+        ("assert 'seq_div' not in OPS", "\nconfirmed without kvcheck: sh "),
+        ("assert False", "not confirmed, as it fails without the trigger too"),
         ("print('ok')", "not confirmed, as it passes"),
         ("import no_such_engine", "not confirmed, as it ends with status 1 in another way: ModuleNotFoundError"),
     ],
 )
 def test_a_reproducer_is_run_before_it_is_offered(command, monkeypatch, program, words):
     monkeypatch.setenv("PROGRAM", program)
-    assert words in command(f"replay {case_file(DECODE)} --target {ADAPTERS}:WritesPrograms --in-process").output
+    case = case_file(DECODE, {"op": "seq_div", "seq": 0, "d": 2})
+    assert words in command(f"replay {case} --target {ADAPTERS}:WritesPrograms --in-process").output
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ from typing import Any
 
 import gguf
 import numpy as np
-from gguf.constants import GGMLQuantizationType as Quant
-from gguf.constants import GGUFValueType as Value
+from gguf.constants import GGMLQuantizationType as Quant, GGUFValueType as Value
 
 from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError

@@ -1,4 +1,6 @@
 """Operations, cases, case files and outcomes."""
 
-from kvcheck.cases import ops as ops  # so that its operations are in `operation.KINDS`
-from kvcheck.cases import requests as requests
+from kvcheck.cases import (
+    ops as ops,  # so that its operations are in `operation.KINDS`
+    requests as requests,
+)

@@ -2,12 +2,15 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvcheck.cases.control import Control
 from kvcheck.cases.operation import Operation
-from kvcheck.models.catalogue import AnyModel, build_model
+from kvcheck.errors import UsageError
+from kvcheck.models.catalogue import build_model
+from kvcheck.models.protocol import AnyModel
 from kvcheck.models.served import SERVED
 from kvcheck.native.build import Build
 from kvengine import MemoryOptions, OptionError
@@ -42,7 +45,7 @@ class ContextOptions(MemoryOptions):
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
 
 
-class ServerOptions(ContextOptions):
+class ServerOptions:
     """A server's options. Its target knows their names and defaults, so this holds only those that are given."""
 
     def __init__(self, **given: Any) -> None:
@@ -78,11 +81,17 @@ class Case:
     ops: tuple[Operation, ...]
     model: Mapping[str, Any] = field(default_factory=dict)
     """A tiny model's seed and hyperparameters, or a real one's `path`."""
-    context: ContextOptions = field(default_factory=ContextOptions)
+    context: ContextOptions | ServerOptions = field(default_factory=ContextOptions)
     self_replay: bool = False
     """Judge by self-replay even if the model has an exact oracle."""
     strict: bool = False
     """Send operations that run into the target's quirks."""
+    exact: bool = field(default=False, kw_only=True)
+    """Put no difference down to the target's arithmetic, since another build agrees with the oracle."""
+    control: Control | None = field(default=None, kw_only=True)
+    """This and `leniency` are for one run, and no part of the file."""
+    leniency: float = field(default=1, kw_only=True)
+    """A factor on the tolerance, to look past a small fault of the baseline for a larger one."""
     build: Build | None = field(default=None, compare=False, repr=False)
     """The llama.cpp that completes a long-tail model. It comes from the target, and is no part of the file."""
 
@@ -91,6 +100,17 @@ class Case:
             key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in self.model.items()
         }
         object.__setattr__(self, "model", plain)
+
+    @property
+    def memory_options(self) -> ContextOptions:
+        """Its context, for code of the memory level."""
+        if isinstance(self.context, ServerOptions):
+            raise UsageError("the case is for a server, and the target is a memory; choose another --target")
+        return self.context
+
+    def aside(self, ops: Sequence[Operation], context: ContextOptions | ServerOptions) -> "Case":
+        """Another case on the same model, for a measurement."""
+        return dataclasses.replace(self, ops=tuple(ops), context=context, control=None, leniency=1)
 
     def build_model(self) -> AnyModel:
         return build_model(self.arch, self.model, self.build)

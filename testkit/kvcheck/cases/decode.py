@@ -81,13 +81,17 @@ class Decode(Operation):
         return {key: value for key, value in data.items() if value and key != "feeds"}
 
     def __str__(self) -> str:
-        feeds = "; ".join(
-            f"seq={id_range(','.join(map(str, seqs)))} {list(tokens) if len(tokens) <= 6 else f'{len(tokens)} tokens'}"
-            + f" from {start}" * (start is not None)
-            for seqs, tokens, start in self.feeds
-        )
-        feeds += f", as {self.image}" * bool(self.image)
-        return f"decode {feeds}" + " interleaved" * self.interleave + f" logits={self.logits}" * (self.logits != "all")
+        feeds = []
+        for seqs, tokens, start in self.feeds:
+            shown = list(tokens) if len(tokens) <= 6 else f"{len(tokens)} tokens"
+            feed = f"seq={id_range(','.join(map(str, seqs)))} {shown}"
+            feeds.append(feed if start is None else f"{feed} from {start}")
+        words = f"decode {'; '.join(feeds)}"
+        if self.image:
+            words += f", as {self.image}"
+        if self.interleave:
+            words += " interleaved"
+        return words if self.logits == "all" else f"{words} logits={self.logits}"
 
     @classmethod
     def labels(cls) -> tuple[str, ...]:

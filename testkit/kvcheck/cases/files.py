@@ -16,12 +16,12 @@ from kvcheck.cases.compact import Count, Unpacker, packed, repeats
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.fields import Flag, Table, Text, lower_keys, read_fields, read_table
 from kvcheck.cases.operation import KINDS, Operation
-from kvcheck.cases.requests import ServingOp
-from kvcheck.cases.text_files import read_text
+from kvcheck.cases.requests import Request, ServingOp
+from kvcheck.cases.text_files import read_text, write_text
 from kvcheck.errors import CaseError
 from kvcheck.native.build import find_build
 from kvengine import EngineError
-from kvengine.ext import staged, unknown
+from kvengine.ext import unknown
 
 FORMAT = 1
 MOST_OPS = MOST_TOKENS = 100_000
@@ -41,6 +41,7 @@ class _File:
     context: Table = field(default_factory=dict)
     self_replay: Flag = False
     strict: Flag = False
+    exact: Flag = False
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,7 @@ class _Repeat:
 
 
 def save_case(case: Case, path: str | os.PathLike[str]) -> None:
-    with staged(Path(path)) as draft:
-        draft.write_text(format_case(case), encoding="utf-8")
+    write_text(Path(path), format_case(case))
 
 
 def load_case(path: str | os.PathLike[str], *, lib: str | os.PathLike[str] | None = None) -> Case:
@@ -93,11 +93,17 @@ def parse_unbuilt(text: str) -> Case:
         raise CaseError("the JSON is nested too deeply") from None
     except (EngineError, ValueError) as error:
         raise CaseError(str(error)) from None
-    if sum(len(feed.tokens) for op in case.ops if isinstance(op, Decode) for feed in op.feeds) > MOST_TOKENS:
+    if sum(map(_n_tokens, case.ops)) > MOST_TOKENS:
         raise CaseError(f"a case may have {MOST_TOKENS:,} tokens at most: the oracle keeps a record of each")
     if mistake := first_mistake(case):
         raise CaseError(mistake)
     return case
+
+
+def _n_tokens(op: Operation) -> int:
+    if isinstance(op, Request):
+        return op.novel + len(op.prompt) + op.n * op.max_tokens
+    return sum(len(feed.tokens) for feed in op.feeds) if isinstance(op, Decode) else 0
 
 
 def case_to_json(case: Case) -> dict[str, Any]:
@@ -106,7 +112,7 @@ def case_to_json(case: Case) -> dict[str, Any]:
         "arch": case.arch,
         "model": dict(case.model),
         "context": case.context.changed(),
-        **{flag: True for flag in ("self_replay", "strict") if getattr(case, flag)},
+        **{flag: True for flag in ("self_replay", "strict", "exact") if getattr(case, flag)},
         "ops": [op_to_json(op) for op in case.ops],
     }
 
@@ -142,7 +148,7 @@ def _case(data: Any) -> Case:
         raise CaseError("a case has either a server's operations or a memory's, not both")
     kind, names = (ServerOptions, None) if any(serving) else (ContextOptions, OPTION_NAMES)
     options = kind(**_lower_values(read_table(file.context, '"context"', names)))
-    return Case(file.arch, ops, _lower_values(file.model), options, file.self_replay, file.strict)
+    return Case(file.arch, ops, _lower_values(file.model), options, file.self_replay, file.strict, exact=file.exact)
 
 
 def _operations(items: Sequence[Any]) -> tuple[Operation, ...]:

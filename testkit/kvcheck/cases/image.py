@@ -29,7 +29,8 @@ class Image:
         return divmod(self.first + index, self.columns)
 
     def __str__(self) -> str:
-        return f"an image {self.columns} wide" + f", from patch {self.first}" * bool(self.first)
+        words = f"an image {self.columns} wide"
+        return f"{words}, from patch {self.first}" if self.first else words
 
 
 def embedding(token: int, width: int) -> HostArray:

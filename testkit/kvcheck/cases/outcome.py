@@ -1,26 +1,57 @@
 """What running a case showed."""
 
 import enum
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvcheck.api_key import redacted
 from kvcheck.cases.case import Case
 from kvcheck.cases.operation import Operation
 from kvcheck.errors import printable
 
+KINDS_OF_FAILURE: dict[str, "Kind"] = {}
 
-class Kind(enum.StrEnum):
-    WRONG_LOGITS = "wrong logits"
-    WRONG_SHAPE = "wrong shape"
-    WRONG_BOUNDS = "wrong bounds"
-    WRONG_REFUSAL = "wrong refusal"
-    MISSING_REFUSAL = "missing refusal"
-    WRONG_REUSE = "wrong reuse"
-    WRONG_BLOCKS = "wrong blocks"
-    EXCEPTION = "exception"
-    CRASH = "crash"
-    HANG = "hang"
+
+class Kind(str):
+    """A way to fail, which a check declares. It equals its name, and `Kind.WRONG_LOGITS` is "wrong logits".
+
+    expected    What should have happened, for an issue's text.
+    assertion   Python that ends a server's reproducer. It has `client`, and the `failure` in its placeholders.
+    signs       A reproducer has shown the failure if it fails, and prints one of these.
+    gist        The words that tell two faults of this kind apart, if any do.
+    is_silent   Whether the memory just holds the wrong thing. One such fault can show as any of these kinds.
+    is_fatal    Whether it ends the process, and so leaves no record of the case.
+    has_program Whether a target's reproducer can show it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        expected: str = "Each step is carried out or refused, and returns.",
+        assertion: str = "",
+        signs: Callable[["Failure"], Sequence[str]] = lambda failure: ("FAULT", "AssertionError"),
+        gist: Callable[["Failure"], str] = lambda failure: "",
+        is_silent: bool = False,
+        is_fatal: bool = False,
+        has_program: bool = True,
+    ) -> None:
+        self.expected, self.assertion, self.signs, self.gist = expected, assertion, signs, gist
+        self.is_silent, self.is_fatal, self.has_program = is_silent, is_fatal, has_program
+
+    def __new__(cls, name: str, **traits: object) -> "Kind":
+        kind = KINDS_OF_FAILURE[name] = super().__new__(cls, name)
+        setattr(cls, name.upper().replace(" ", "_"), kind)
+        return kind
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return kind_named, (str(self),)
+
+
+def kind_named(name: str) -> Kind:
+    return KINDS_OF_FAILURE[name]
 
 
 class Cause(enum.StrEnum):
@@ -72,7 +103,7 @@ class Failure:
     allowed: float = 0
     """How far the row, or a logprob of that request, may be off; or how many tokens the request may reuse."""
     error: float | None = None
-    """For a wrong row: how far it is off."""
+    """For a wrong row or logprob: how far it is off."""
     cause: Cause | None = None
     """That of the `explanation`."""
     flaky: bool = False
@@ -81,10 +112,19 @@ class Failure:
     """Whether a request was answered from another's content."""
     patch: tuple[int, int] | None = None
     """For a wrong row of an image, whose patches share a position: its row and column there."""
+    oracle: Mapping[tuple[int, ...], tuple[float, ...]] = field(default_factory=dict)
+    """For a wrong logprob: the text before it, and the oracle's highest logprobs there."""
+    is_slip: bool = False
+    """Whether it is an exception that kvcheck's own code ran into, and did not mean to raise."""
 
     def __post_init__(self) -> None:
         for name in ("message", "details"):
-            object.__setattr__(self, name, printable(getattr(self, name)))
+            object.__setattr__(self, name, printable(redacted(getattr(self, name))))
+
+    @property
+    def ratio(self) -> float:
+        """How many times the tolerance its error is, or 0 if it has none."""
+        return self.error / self.allowed if self.error and self.allowed else 0
 
 
 class Extremes(NamedTuple):
@@ -125,8 +165,22 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         worst = other if other.ratio > self.ratio or not self.tolerance else self
-        counts = (self.n_ops + other.n_ops, self.n_decodes + other.n_decodes, self.n_near_ties + other.n_near_ties)
-        return Tally(*counts, worst.error, worst.tolerance, self.extremes | other.extremes)
+        return Tally(
+            n_ops=self.n_ops + other.n_ops,
+            n_decodes=self.n_decodes + other.n_decodes,
+            n_near_ties=self.n_near_ties + other.n_near_ties,
+            error=worst.error,
+            tolerance=worst.tolerance,
+            extremes=self.extremes | other.extremes,
+        )
+
+
+class Occasion(NamedTuple):
+    """Something that came before a check."""
+
+    check: str
+    obstacle: str = ""
+    """Why the check could not judge it, if it could not."""
 
 
 class Served(NamedTuple):
@@ -157,6 +211,7 @@ class Outcome:
     """If self-replay judged because the target computes the model differently: the settings that are the cause."""
     instead: Case | None = None
     """What the target was running on the side, for the oracle, when it crashed or hung."""
+    checks: Counter[Occasion] = field(default_factory=Counter)
 
     @property
     def sent(self) -> tuple[Step, ...]:

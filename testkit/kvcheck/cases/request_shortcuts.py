@@ -31,7 +31,7 @@ def one_at_a_time(case: Case) -> Iterator[Case]:
 def fewer_requests(case: Case) -> Iterator[Case]:
     """In ever smaller runs, the latest first. What is left keeps its waits, and the lengths of its prompts."""
     places = [i for i, op in enumerate(case.ops) if not isinstance(op, Wait)]
-    for size in (*(64, 32) * (len(places) > 64), 16, 8, 4, 2, 1):
+    for size in (64, 32, 16, 8, 4, 2, 1) if len(places) > 64 else (16, 8, 4, 2, 1):
         for stop in range(len(places), 0, -size):
             yield _without(case, places[max(stop - size, 0) : stop])
 

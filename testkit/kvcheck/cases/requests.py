@@ -71,6 +71,8 @@ class Request(ServingOp):
     """The lowest goes first."""
     images: Images = ()
     """Each stands in for some of the prompt's tokens. One that the prompt ends in, or before, is left out."""
+    novel: Count = 0
+    """Put this many random tokens first, which are others in every run."""
 
     def __str__(self) -> str:
         fields = self.to_json()

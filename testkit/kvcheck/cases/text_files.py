@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from kvcheck.errors import CaseError
+from kvengine.ext import staged
 
 MOST_BYTES = 16 * 2**20
 
@@ -23,3 +24,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise CaseError(f"{path}: line {line}: not valid {error.encoding}; save it as UTF-8") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """The file appears whole or not at all."""
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8")

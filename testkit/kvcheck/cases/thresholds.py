@@ -61,7 +61,7 @@ def smaller_crowds(case: Case) -> Iterator[Case]:
         ops = tuple(rest for op in case.ops for rest in _without(op, set(ids[n:-1])))
         fewer = renamed(replace(case, ops=ops), {ids[-1]: ids[n]})
         with contextlib.suppress(EngineError):  # a cache that is sized by the sequences has to shrink with them
-            yield replace(fewer, context=replace(case.context, n_seq_max=ids[n] + 1))
+            yield replace(fewer, context=replace(case.memory_options, n_seq_max=ids[n] + 1))
         yield fewer
 
 
@@ -85,11 +85,11 @@ def lower_numbers(case: Case) -> Iterator[Case]:
     yield from (renamed(case, {highest: seq}) for seq in (lesser(highest) if highest > 4 else ()))
     yield from (replace(case, model={**case.model, "window": n}) for n in _if_large(case.model.get("window")))
     for option in dataclasses.fields(ContextOptions):
-        value, usual = getattr(case.context, option.name), option.default
+        value, usual = getattr(case.memory_options, option.name), option.default
         for n in lesser(value) if type(value) is int and type(usual) is int and value > max(usual, 4) else ():
             with contextlib.suppress(EngineError):
                 lower: dict[str, Any] = {option.name: n}
-                yield replace(case, context=replace(case.context, **lower))
+                yield replace(case, context=replace(case.memory_options, **lower))
 
 
 def _if_large(value: object) -> list[int]:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 from kvcheck.commands import PASSED
-from kvcheck.models.catalogue import listings, missing_libraries
+from kvcheck.models.listing import listings, missing_libraries
 from kvcheck.native.build import find_build
 from kvcheck.report.columns import aligned
 

@@ -6,9 +6,9 @@ from kvcheck.commands import PASSED
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
 from kvcheck.models.catalogue import arch_like, build_model, settings_for
+from kvcheck.models.hf.mlx_folder import save_for_mlx_lm
 from kvcheck.models.writing import format_of
 from kvcheck.native.build import find_build
-from kvcheck.targets.mlx_lm.folder import save_for_mlx_lm
 from kvengine import Model
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from kvcheck.cases.text_files import write_text
 from kvcheck.commands import BAD_USE, FINDINGS, INTERRUPTED, PASSED, complain
 from kvcheck.errors import UsageError
 from kvcheck.report.contents import Report
@@ -17,10 +18,16 @@ from kvcheck.report.json_report import as_json
 from kvcheck.report.junit import as_junit
 from kvcheck.report.markdown import as_markdown
 from kvcheck.report.text import describe_doubt
-from kvcheck.search.results import Conclusion
-from kvengine.ext import staged
+from kvcheck.search.results import Verdict
 
 _RENDERERS = {"json": as_json, "junit": as_junit, "html": as_html, "summary": as_markdown}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has had enough. The run goes on in silence, for its files and its exit status."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 @dataclass(frozen=True)
@@ -54,23 +61,21 @@ class Outputs:
     def console(self) -> Console:
         """On stderr, if a report goes to stdout."""
         stats = [path.stat() for path, _ in self._reports() if path.exists()]
-        return Console(highlight=False, stderr=any(os.path.samestat(stat, os.fstat(1)) for stat in stats))
+        return _Console(highlight=False, stderr=any(os.path.samestat(stat, os.fstat(1)) for stat in stats))
 
     def write(
         self,
         report: Report,
         write_known: Callable[[Path], None] | None = None,
         *,
-        progress: Path | None = None,
         files_only: bool = False,
     ) -> list[str]:
         """Returns the failures, none of which costs another file. `files_only` spares streams a second report."""
 
         def write(render: Callable[[Report], str], path: Path) -> None:
-            with staged(path) as draft:
-                draft.write_text(render(report), encoding="utf-8")
+            write_text(path, render(report))
 
-        reports = [(path, render) for path, render in ((progress, as_json), *self._reports()) if path]
+        reports = self._reports()
         writers: list[tuple[Path, Callable[[Path], None]]] = [(p, functools.partial(write, r)) for p, r in reports]
         if self.write_known and write_known:
             writers.append((self.write_known, write_known))
@@ -89,11 +94,11 @@ class Outputs:
 
 def exit_status(report: Report, troubles: Sequence[object]) -> int:
     """A finding outranks every trouble. It prints them, and any reason why there is no verdict."""
-    failed = report.verdict is Conclusion.FAILED
+    failed = report.verdict is Verdict.FAILED
     if not failed and not report.interrupted and not troubles:
-        doubtful = [result for result in report.results if result.verdict is Conclusion.INCONCLUSIVE]
+        doubtful = [result for result in report.results if result.verdict is Verdict.INCONCLUSIVE]
         troubles = [f"inconclusive on {result.name}: {describe_doubt(result)}" for result in doubtful]
-        if report.verdict is Conclusion.SKIPPED:
+        if report.verdict is Verdict.SKIPPED:
             troubles = [f"nothing was checked: {describe_doubt(report.results[0])}"]
     for trouble in troubles:
         complain(trouble)

@@ -42,20 +42,20 @@ def main(
     outputs.require_apart_from(*files, known, model)
     is_alone, fixed = files == paths[:1], parse_settings(settings)
     choice = engines.choice(serving=all(map(_is_for_a_server, files)))
-    results = [Result.blank("", name) for name in _names(files)]
+    results = [Result("", name=name) for name in _names(files)]
     case, outcome = Case("", ()), Outcome()
     with engines.pools(choice) as (pool, baseline):
         entries, filer = load_known(known, pool.target) if known else [], Filer(pool, choice, out)
-        report = Report(pool.target.name, pool.version, None, results, filer.filed, strict)
+        report = Report(pool.target.name, pool.version, None, results, filer.filed, strict=strict)
         report = replace(report, baseline=baseline.version if baseline else None)
         try:
             for file, result in zip(files, results, strict=True):
                 try:
                     with as_usage_errors():
-                        case = load_case(file, lib=engines.lib)
+                        case = load_case(file, lib=engines.given.get("lib"))
                         case = replace(
                             case,
-                            model=model_source(model, engines.url) or case.model,
+                            model=model_source(model, engines.given.get("url")) or case.model,
                             strict=case.strict or strict,
                             self_replay=case.self_replay or self_replay,
                         )

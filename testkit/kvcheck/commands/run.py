@@ -8,7 +8,7 @@ from typing import Any
 from kvcheck.commands import complain, taken_from
 from kvcheck.commands.engines import Engines
 from kvcheck.commands.outputs import Outputs, exit_status
-from kvcheck.commands.progress import Progress
+from kvcheck.commands.progress import Progress, settings_of
 from kvcheck.commands.settings import model_source, parse_settings
 from kvcheck.commands.subjects import ALL, subjects
 from kvcheck.errors import UsageError
@@ -42,7 +42,13 @@ def main(
 ) -> int:
     engines, outputs, words = taken_from(shared, Engines), taken_from(shared | {"out": out}, Outputs), archs or []
     outputs.require_apart_from(known, model)
-    recipe = Recipe("", parse_settings(settings) | model_source(model, engines.url), length, strict, self_replay)
+    recipe = Recipe(
+        "",
+        parse_settings(settings) | model_source(model, engines.given.get("url")),
+        length,
+        strict=strict,
+        self_replay=self_replay,
+    )
     options = SearchOptions(seed=seed, examples=examples, seconds=time, shard=_parse_shard(shard))
     choice, console = engines.choice(), outputs.console()
     with engines.pools(choice, engines.n_jobs(jobs, real_model=model is not None)) as (pool, baseline):
@@ -52,10 +58,17 @@ def main(
         sources = dict.fromkeys(filter(None, (known, outputs.earlier_known)))
         entries = [entry for source in sources for entry in load_known(source, pool.target)]
         filer, other = Filer(pool, choice, out), baseline.version if baseline else None
-        results = [Result.blank(subject.recipe.arch, name) for name, subject in rows.items()]
+        results = [Result(subject.recipe.arch, name=name) for name, subject in rows.items()]
         # Until its end, a run is one that has been cut short.
-        report = Report(pool.target.name, pool.version, seed, results, filer.filed, strict, True, other, options.shard)
-        saved = Progress(outputs, out, (choice, pool.version, other, rows, seed, options.shard, known and entries))
+        report = Report(pool.target.name, pool.version, seed, results, filer.filed, strict=strict, baseline=other)
+        asked = settings_of(recipe, choice, known)
+        report = replace(report, interrupted=True, shard=options.shard, settings=asked | {"examples": options.examples})
+        named = [*choice.arguments.values(), *engines.given_to_baseline.values(), engines.baseline_python]
+        named += [value for subject in rows.values() for value in subject.recipe.fixed.values()]
+        identity = (report.subject, asked, named, [*rows], seed, options.shard)
+        saved = Progress(outputs, out, identity, [pool, baseline] if baseline else [pool], named)
+        if resume and "url" in choice.arguments:
+            raise UsageError("--resume cannot tell whether the server at --url has changed. Use another --seed instead")
         if resume and (earlier := saved.earlier()):
             results[:] = [result.resumed() for result in earlier.results]
             filer.filed |= {key: commands for key, commands in earlier.filed.items() if commands.issue}
@@ -65,20 +78,21 @@ def main(
                     filer.file(report)
                     saved.tick(report)
                     show(result)
+            saved.note_files()
             report = replace(report, interrupted=False)
         except KeyboardInterrupt:
             filer.file(report, with_programs=False)
 
     is_sweep = resume or report.is_wide or not all(subject.is_named for subject in rows.values())
     if all(result.trouble and not result.n_cases and not result.findings for result in results):
-        saved.end(keep=False)
+        saved.end(None)
         raise UsageError(results[0].trouble)
     n_cases = {result.name: result.n_cases for result in results if rows[result.name].recipe.is_usual}
     troubles = filer.errors + outputs.write(
         report,
-        lambda path: append_known(path, pool.target, [entry.findings for entry in report.entries], n_cases),
-        progress=saved.end(keep=is_sweep or report.interrupted),
+        lambda path: append_known(path, pool.target, [fault.findings for fault in report.faults], n_cases),
     )
+    troubles += saved.end(report if is_sweep or report.interrupted else None)
     print_report(console, report)
     if entries and not report.known and not report.gone:
         complain(f"note: no known finding is for {report.target} {report.version} and these architectures")

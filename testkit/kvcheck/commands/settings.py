@@ -12,11 +12,13 @@ _VERBATIM = (*PATH_SETTINGS, "connector")
 
 
 def split_pairs(pairs: list[str] | None, flag: str) -> dict[str, str]:
-    values = {}
+    values: dict[str, str] = {}
     for pair in pairs or ():
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not (key and equals and value):
             raise UsageError(f"{flag} takes two parts joined by '=', not {pair!r}")
+        if values.setdefault(key, value) != value and flag.endswith("with"):  # it says what is checked
+            raise UsageError(f"{flag} {key} is given twice, and only one can count")
         values[key] = value
     return values
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from kvcheck.cases.case import split_settings
 from kvcheck.errors import UsageError
 from kvcheck.generate.recipe import Recipe
-from kvcheck.models.catalogue import arch_like, arch_of, every_name
+from kvcheck.models.catalogue import arch_like, arch_of
+from kvcheck.models.names import every_name
 from kvcheck.models.promoted import name_for
 from kvcheck.models.served import SERVED
+from kvcheck.protocols.declarations import declared
+from kvcheck.protocols.memory import Target
 from kvcheck.search.sweep import Subject
-from kvcheck.targets.protocol import Target
-from kvcheck.targets.setup import build_of, format_of
 
 ONE_OF_EACH_KIND = ("llama", "gemma3", "deepseek32", "qwen3vl", "mamba2", "granitehybrid")
 ALL = "all"
@@ -21,7 +22,7 @@ ALL = "all"
 
 def subjects(words: Sequence[str], recipe: Recipe, target: Target) -> dict[str, Subject]:
     """By the names of their rows. `recipe` has everything but the architecture."""
-    build, fixed = build_of(target), recipe.fixed
+    build, fixed = declared(target).build, recipe.fixed
     if "path" in fixed and (models := _models_in(folder := Path(fixed["path"]))):
         return _of_folder(folder, models, words, recipe)
     if SERVED in fixed:
@@ -33,8 +34,10 @@ def subjects(words: Sequence[str], recipe: Recipe, target: Target) -> dict[str, 
         names = {}
         for word in words or ONE_OF_EACH_KIND:
             if not _is_pattern(word):
-                names[name_for(word, split_settings(fixed)[0], format_of(target), build)] = True
-            elif matching := [name for name in every_name(format_of(target), build) if _matches(name, word)]:
+                names[name_for(word, split_settings(fixed)[0], declared(target).model_format, build)] = True
+            elif matching := [
+                name for name in every_name(declared(target).model_format, build) if _matches(name, word)
+            ]:
                 names |= {name: False for name in matching if name not in names}
             else:
                 raise UsageError(f"no architecture of {target.name} matches {word!r}; `kvcheck list` shows them")

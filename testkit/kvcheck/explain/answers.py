@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kvcheck.cases.outcome import Cause
@@ -10,11 +11,16 @@ from kvcheck.explain.diagnosis import TOO_MANY_TOKENS, has_room_for
 from kvcheck.oracle.history import Entry
 from kvcheck.oracle.reference import Reference, attention
 from kvcheck.oracle.texts import Texts, entries, logprob_error
-from kvcheck.targets.serving.client import Answer, common_length
+from kvcheck.protocols.client import Answer, common_length
 from kvengine import Model
-from kvengine.ext import AttentionSpec, HostArray
+from kvengine.ext import AttentionSpec, HostArray, Window
 
 _MOST_SECONDS = 5.0
+_MOST_REWINDOWED = 32
+"""Tokens. A wrong window shows soon after it is full, and each guess at one computes the whole text.
+
+After a hit, lost keys can look the same, and are the likelier cause.
+"""
 
 
 class _Memory(NamedTuple):
@@ -36,6 +42,17 @@ class _Misled(Reference):
         return attention(spec, q, [*(self._memory.window if spec.window else self._memory.full), *self.new], sinks)
 
 
+class _Rewindowed(Reference):
+    def __init__(self, model: Model, text: Sequence[int], window: Window, size: int) -> None:
+        super().__init__(model, (), entries(text, 0))
+        self._window, self._size = window, size
+
+    def attention(self, spec: AttentionSpec, q: HostArray, sinks: HostArray | None) -> HostArray:
+        if spec.window == self._window:
+            spec = replace(spec, window=Window(self._size, self._window.chunked))
+        return attention(spec, q, self.new, sinks)
+
+
 def explain_token(
     model: Model, answers: Iterable[Answer], answer: Answer, index: int, i: int, within: float
 ) -> tuple[Cause, str, bool]:
@@ -53,6 +70,15 @@ def explain_token(
     own = [node.entry for node in texts.path(text)]
     likely = dict.fromkeys(n for n in (len(text) - 1 if i else None, answer.reused, len(text) - 1) if n is not None)
     deadline = time.monotonic() + _MOST_SECONDS
+    for window in model.memory_spec.windows if len(text) <= _MOST_REWINDOWED and not answer.reused else ():
+        for size in (size for size in range(1, len(text) + 1) if size != window.size and size <= 2 * window.size):
+            logits = _Rewindowed(model, text, window, size).logits()[-1]
+            if logprob_error(logits, *answer.completions[index][i]) <= within:
+                return (
+                    Cause.WRONG_WINDOW,
+                    f"Request {id} was answered with a window of {size}, not {window.size}.",
+                    False,
+                )
     for n in (n for n in (*likely, *(n for n in reversed(range(len(text))) if n not in likely)) if n < len(text)):
         for cause, words, memory in _guesses(model, texts, id, own[:n], pasts, widely=n in likely):
             logits = _Misled(model, memory, text[n:]).logits()[-1]
@@ -75,8 +101,9 @@ def _guesses(
                 continue
             seen.add(tokens)
             other, whose = past[:k], "its own" if name == id else f"request {name}'s"
-            source = f"{whose} first {k} token{'s' * (k != 1)}" if k else "no tokens"
-            source += f", in place of its first {n}" * (k != n > 0)
+            source = f"{whose} first {k} {'token' if k == 1 else 'tokens'}" if k else "no tokens"
+            if n and k != n:
+                source += f", in place of its first {n}"
             foreign = name != id and tokens != tuple(entry.record.token for entry in own[:k])
             yield Cause.WRONG_CONTENTS, f"from {source}", _Memory(other, other, other, foreign)
             if spec.states and spec.attention:

@@ -131,7 +131,7 @@ class _Suspects:
 
     def _name(self, record: Record) -> str:
         seq, pos, dropped = self._seen[record]
-        where = f"patch {record.place} at " * bool(record.place) + f"position {pos}"
+        where = f"patch {record.place} at position {pos}" if record.place else f"position {pos}"
         if record in self._own:
             return where
         whose = where if seq == self._seq else f"{where} of sequence {seq}"
@@ -160,7 +160,7 @@ class _Suspects:
         for window in self._spec.windows:
             others = {
                 f"the window acts as {size}, not {window.size}": (window, Window(size, window.chunked))
-                for size in (window.size + 1, window.size - 1)
+                for size in (window.size + 1, window.size - 1, *range(1, min(window.size - 1, 16)))
                 if size
             } | {"the window layers see everything": (window, None), "the full layers have a window": (None, window)}
             for text, (old, new) in others.items():

@@ -12,7 +12,7 @@ from kvcheck.oracle.history import History, sees
 
 def pictures(case: Case, outcome: Outcome) -> Iterator[Picture]:
     """After each step. A step that failed is shown as it should have turned out."""
-    after = History.empty(case.build_model(), case.context)
+    after = History.empty(case.build_model(), case.memory_options)
     for step in outcome.steps:
         before = after
         if step.status in (Status.ACCEPTED, Status.FAILED):

@@ -6,8 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvcheck.cases.outcome import Failure, Kind
-from kvcheck.workers.groups import end_group, start_group
+from kvcheck.api_key import redacted
+from kvcheck.cases.outcome import Failure
+from kvcheck.checks.returns import CRASH, HANG
+from kvcheck.process_groups import end_group, start_group
 
 _TO_START = 30
 """Seconds, to compile the program or to import an engine."""
@@ -17,18 +19,16 @@ def doubt_about(command: str, folder: Path, failure: Failure, timeout: float) ->
     """None if the program shows the fault. Otherwise, what it does instead."""
     status, output = _run(command, folder, timeout + _TO_START)
     if status is None:
-        return None if failure.kind is Kind.HANG else "it did not end in time"
+        return None if failure.kind is HANG else "it did not end in time"
     if status == 0:
         return "it passes"
-    signs = {
-        Kind.EXCEPTION: ("FAULT", failure.message.partition(":")[0]),
-        Kind.CRASH: ("Died",),
-        Kind.HANG: ("Stuck",),
-        Kind.WRONG_BLOCKS: (f"Breach: {failure.message}",),
-    }.get(failure.kind, ("FAULT", "AssertionError"))
-    if any(sign in output for sign in signs) or (failure.kind is Kind.CRASH and not 0 < status <= 128):
+    if any(sign in output for sign in failure.kind.signs(failure)) or (failure.kind is CRASH and not 0 < status <= 128):
         return None
     return f"it ends with status {status} in another way: {next(reversed(output.strip().splitlines()), '')[:200]}"
+
+
+def passes(command: str, folder: Path, timeout: float) -> bool:
+    return _run(command, folder, timeout + _TO_START)[0] == 0
 
 
 def _run(command: str, folder: Path, timeout: float) -> tuple[int | None, str]:
@@ -45,4 +45,4 @@ def _run(command: str, folder: Path, timeout: float) -> tuple[int | None, str]:
         finally:
             end_group(process)
         output.seek(0)
-        return status, output.read()
+        return status, redacted(output.read())

@@ -17,16 +17,16 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.fields import Flag, Table, Text, read_fields, read_table
 from kvcheck.cases.files import format_case, parse_unbuilt, require_format
 from kvcheck.cases.operation import KINDS, Batching
-from kvcheck.cases.outcome import Cause, Kind
-from kvcheck.cases.text_files import read_text
+from kvcheck.cases.outcome import KINDS_OF_FAILURE, Cause
+from kvcheck.cases.text_files import read_text, write_text
 from kvcheck.errors import UsageError, printable
 from kvcheck.findings.finding import Finding
 from kvcheck.findings.matchable import require_matchable
 from kvcheck.findings.patterns import Pattern, lowered
-from kvcheck.models.catalogue import same_architecture
-from kvcheck.models.names import spellings
-from kvcheck.targets.protocol import Target, version_of
-from kvengine.ext import staged, unknown
+from kvcheck.models.names import same_architecture, spellings
+from kvcheck.protocols.declarations import version_of
+from kvcheck.protocols.memory import Target
+from kvengine.ext import unknown
 
 FORMAT = 1
 T = TypeVar("T", bound=str)
@@ -43,7 +43,7 @@ class _File:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Fields:
     target: Text
     arch: _Words
     kind: _Words
@@ -105,7 +105,7 @@ def load_known(path: str | os.PathLike[str], target: Target | None = None) -> li
         known = []
         for number, entry in enumerate(read_fields(_File, data, "the file").finding, 1):
             place = f"{path}: finding {number}"
-            known.append(_known(number, read_fields(_Entry, entry, "it"), Path(path).parent, target))
+            known.append(_known(number, read_fields(_Fields, entry, "it"), Path(path).parent, target))
     except (tomllib.TOMLDecodeError, RecursionError, UsageError) as error:
         raise UsageError(f"{place}: {error}") from None
     return known
@@ -139,18 +139,17 @@ def append_known(path: Path, target: Target, groups: Sequence[Sequence[Finding]]
             "case": not first.flaky and tomlkit.string(case, literal=True, multiline=True),
         }
         text += "\n\n[[finding]]\n" + tomlkit.dumps({key: value for key, value in entry.items() if value}).rstrip()
-    with staged(path) as draft:
-        draft.write_text(text + "\n", encoding="utf-8")
+    write_text(path, text + "\n")
 
 
-def _known(number: int, entry: _Entry, folder: Path, target: Target | None) -> Known:
+def _known(number: int, entry: _Fields, folder: Path, target: Target | None) -> Known:
     for key in ("target", "arch", "kind", "reason"):
         if not _words(getattr(entry, key)):
             raise UsageError(f'it needs "{key}"')
     labels = [label for kind in KINDS.values() for label in kind.labels()]
     ops = tuple("|".join(_among(labels, "operation", op.split("|"))) for op in _words(entry.ops))
     pattern = Pattern(
-        frozenset(_among(Kind, "kind", entry.kind)),
+        frozenset(_among(KINDS_OF_FAILURE.values(), "kind", entry.kind)),
         ops,
         {name: lowered(value) for name, value in read_table(entry.when, '"when"').items()},
         next(iter(_among(Batching, "batching", entry.batching)), None),

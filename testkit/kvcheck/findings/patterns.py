@@ -1,7 +1,7 @@
 """A pattern is what a failure needs in order to happen: the closest thing to its cause that shows from outside."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,8 +10,10 @@ from kvcheck.cases.operation import Batching
 from kvcheck.cases.outcome import Cause, Kind, Outcome
 from kvcheck.cases.requests import in_turn
 
-SILENT = {Kind.WRONG_LOGITS, Kind.WRONG_BOUNDS}
-"""One fault often shows as either."""
+
+def are_silent(kinds: Iterable[Kind]) -> bool:
+    """One fault often shows as any of such kinds."""
+    return all(kind.is_silent for kind in kinds)
 
 
 def labels(case: Case) -> tuple[str, ...]:
@@ -47,9 +49,7 @@ class Pattern:
         failure = outcome.failure
         assert failure is not None
         kinds = frozenset({failure.kind})
-        message = _stable(failure.message) if failure.kind in (Kind.CRASH, Kind.EXCEPTION, Kind.WRONG_BLOCKS) else ""
-        if failure.kind is Kind.WRONG_REFUSAL and failure.request:  # only a server's own words tell its refusals apart
-            message = _stable(failure.message.split(": ", 1)[-1])
+        message = _stable(failure.kind.gist(failure))
         if failure.flaky:  # the cause may lie in another case
             return cls(kinds, message=message, flaky=True)
         when: dict[str, Any] = {
@@ -77,7 +77,7 @@ class Pattern:
             and failure.kind in self.kinds
             and (failure.flaky or not self.flaky)
             and (failure.cause is None or not self.causes or failure.cause in self.causes)
-            and (failure.kind in (Kind.CRASH, Kind.HANG) or self.reached <= outcome.reached)  # those leave no record
+            and (failure.kind.is_fatal or self.reached <= outcome.reached)
             and bool(re.search(wording, failure.message, re.S))
             and self.occurs_in(replace(case, ops=case.ops[: len(outcome.steps)]))  # later steps cannot be the cause
         )
@@ -132,5 +132,7 @@ def lowered(value: Any) -> Any:
 
 def _stable(message: str) -> str:
     """The start of a message, without the paths and numbers that change from one run or build to the next."""
-    text = re.sub(r"\S*[/\\]\S+|0x[0-9a-f]+|(?<![a-zA-Z_\d])\d[\d., ]*", "*", message.splitlines()[0])[:120]
+    text = re.sub(r"\S*[/\\]\S+|0x[0-9a-f]+|(?<![a-zA-Z_\d])\d[\d., ]*", "*", next(iter(message.splitlines()), ""))[
+        :120
+    ]
     return re.sub(r"\s*\*[\s*]*", "*", text).strip("*")

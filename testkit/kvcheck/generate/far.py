@@ -16,8 +16,8 @@ from kvcheck.generate.moves import Scale
 from kvcheck.generate.workloads import Workloads
 from kvcheck.models.catalogue import hparam_draws
 from kvcheck.oracle.contract import room
-from kvcheck.targets.protocol import Target
-from kvcheck.targets.setup import option_draws
+from kvcheck.protocols.memory import Target
+from kvcheck.protocols.setup import option_draws
 from kvengine import EngineError, Model
 
 _SPARE = 160
@@ -222,7 +222,7 @@ class Reach(NamedTuple):
 def draw_reach(target: Target, blank: Case, usual: Case, fixed: Mapping[str, Any], choices: Choices) -> Reach | None:
     """None if it is the turn of a small case, or the target cannot go that way. `usual` has the drawn options."""
     model = blank.build_model()
-    capabilities, menu = target.capabilities(model, blank.context), option_draws(target, model)
+    capabilities, menu = target.capabilities(model, blank.memory_options), option_draws(target, model)
     turn = TURNS.get(choices.turn() % 100) or DEAR_TURNS.get(choices.turn() % 200)
     if not capabilities.limits or not turn:
         return None
@@ -242,10 +242,10 @@ def draw_reach(target: Target, blank: Case, usual: Case, fixed: Mapping[str, Any
     }
     position = min(wanted.get("position", 0), capabilities.limits.get("position", MOST_IN_A_TABLE))
     outgrows_table = position > 0 and model.memory_spec.n_positions < MOST_IN_A_TABLE
-    hparams = far_hparams(model, blank.model, MOST_IN_A_TABLE * outgrows_table, capabilities.arithmetic)
+    hparams = far_hparams(model, blank.model, MOST_IN_A_TABLE if outgrows_table else 0, capabilities.arithmetic)
     hparams |= {name: wanted[name] for name in draws if name in wanted}
     try:
-        case = replace(blank, model={**hparams, **blank.model}, context=replace(usual.context, **options))
+        case = replace(blank, model={**hparams, **blank.model}, context=replace(usual.memory_options, **options))
         position = min(position, case.build_model().memory_spec.n_positions - _SPARE)
     except EngineError:  # these values do not suit the given ones
         return None

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from kvcheck.models.catalogue import AnyModel, is_trained
+from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.oracle.tolerance import Arithmetic
 from kvengine import EngineError, Model
 from kvengine.ext import Architecture, HParams, Source

@@ -49,7 +49,8 @@ class Openings(Traffic):
         """More conversations than a cache holds, and then back to the first, the last and one between."""
         for i in range(size):
             yield self._request(Prompt(self._tokens(5 + i % 14)), max_tokens=1, n=1)
-            yield from [Wait()] * (i % 4 == 3)
+            if i % 4 == 3:
+                yield Wait()
         for _, prompt in (self._sent[0], self._choices.pick(self._sent), self._sent[-1]):
             yield self._request(prompt + self._tokens(1))
             yield Wait()

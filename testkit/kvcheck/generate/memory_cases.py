@@ -16,8 +16,8 @@ from kvcheck.models.catalogue import hparam_draws, sizes_for
 from kvcheck.oracle.contract import Reason, judge
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import MOST_SHIFTS
-from kvcheck.targets.protocol import Capabilities, Target
-from kvcheck.targets.setup import blank_case, option_draws
+from kvcheck.protocols.memory import Capabilities, Target
+from kvcheck.protocols.setup import blank_case, option_draws
 from kvengine import ModelError, OptionError
 
 
@@ -26,8 +26,8 @@ def draw_case(target: Target, recipe: Recipe, choices: Choices) -> Case:
     case = draw_setup(target, recipe, choices)
     reach = draw_reach(target, _blank(target, recipe), case, recipe.fixed, choices)
     case = reach.case if reach else case
-    history = History.empty(case.build_model(), case.context)
-    capabilities = target.capabilities(history.model, case.context)
+    history = History.empty(case.build_model(), case.memory_options)
+    capabilities = target.capabilities(history.model, case.memory_options)
     moves = MoveList(history, capabilities, recipe.strict)
     if reach:
         moves.go_far(reach, choices)
@@ -113,11 +113,11 @@ class MoveList:
         for op in ops:
             if isinstance(op, Load | Relay) and op.slot not in self._history.slots:
                 continue
-            verdict = judge(self._history, op)
+            ruling = judge(self._history, op)
             rounds = self._history.options.cache_type != "f32"
-            overworn = rounds and any(sequence.n_shifts > MOST_SHIFTS for sequence in verdict.after.seqs)
-            if overworn or self._capabilities.objection(self._history, op, verdict, strict=self._strict):
+            overworn = rounds and any(sequence.n_shifts > MOST_SHIFTS for sequence in ruling.after.seqs)
+            if overworn or self._capabilities.objection(self._history, op, ruling, strict=self._strict):
                 continue
             self.ops.append(op)
-            if verdict.reason not in (Reason.NO_ROOM, Reason.DEEP_REWIND):  # a guess; if wrong, later steps aim worse
-                self._history = verdict.after
+            if ruling.reason not in (Reason.NO_ROOM, Reason.DEEP_REWIND):  # a guess; if wrong, later steps aim worse
+                self._history = ruling.after

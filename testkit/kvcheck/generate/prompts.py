@@ -7,8 +7,8 @@ from typing import Any
 from kvcheck.cases.request_shortcuts import request_ids
 from kvcheck.cases.requests import Abort, EraseSlot, Request, Reset, RestoreSlot, SaveSlot, ServingOp, Wait
 from kvcheck.generate.choices import Choices
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.targets.serving.protocol import Features
+from kvcheck.models.protocol import AnyModel
+from kvcheck.protocols.serving import Features
 
 Ops = Iterator[ServingOp]
 
@@ -46,7 +46,8 @@ class Traffic:
         self._fields = [name for name in features.fields if setup.one_in(2)]
         usual: list[Callable[[], Ops]] = [self._ask] * 5 + [self._chat]
         special = [self._crowd, self._interrupt, self._fill, *(getattr(self, f"_{name}") for name in features.actions)]
-        special += [self._fork] * ("n" in features.fields and features.n_slots > 1)
+        if "n" in features.fields and features.n_slots > 1:
+            special.append(self._fork)
         usual += [self._burst] * (setup.pick((12, 12, 3, 0)) if features.as_worker else 0)  # a request is cheap there
         self._moves = usual + [move for move in special if setup.one_in(2)]
         self._images = self._image_places(setup) if "images" in self._fields else []

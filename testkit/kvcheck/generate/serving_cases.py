@@ -13,8 +13,8 @@ from kvcheck.generate.far_traffic import TURNS, Openings
 from kvcheck.generate.prompts import Traffic
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models.catalogue import hparam_draws
-from kvcheck.targets.serving.protocol import FarReaching, ServingTarget
-from kvcheck.targets.serving.setup import blank_case, options_of
+from kvcheck.protocols.serving import FarReaching, ServingTarget
+from kvcheck.protocols.serving_setup import blank_case, options_of
 from kvengine import ModelError
 
 

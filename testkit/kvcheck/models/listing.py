@@ -32,7 +32,7 @@ def listings(build: Build | None = None) -> list[Listing]:
 
 def _memory(architecture: Architecture[Any]) -> str:
     spec = architecture.create_memory(architecture.load_hparams(Source({})))
-    return spec.kind + "+images" * bool(spec.patch_width)
+    return f"{spec.kind}+images" if spec.patch_width else spec.kind
 
 
 def missing_libraries(build: Build | None = None) -> dict[str, str]:

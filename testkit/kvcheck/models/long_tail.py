@@ -10,8 +10,7 @@ from typing import Any
 from kvcheck.models.gguf import library as gguf_library
 from kvcheck.models.gguf.header import is_gguf
 from kvcheck.models.gguf.model import TinyGgufModel
-from kvcheck.models.hf import library as hf_library
-from kvcheck.models.hf import mlx_model
+from kvcheck.models.hf import library as hf_library, mlx_model
 from kvcheck.models.hf.model import ShrunkHfModel, read_config
 from kvcheck.native.build import Build, default_build
 from kvengine import ModelError
@@ -23,7 +22,7 @@ _ALSO_READS = {"mlx": ("hf",)}
 """An "mlx" model is a Hugging Face folder of a type that transformers lacks."""
 HOW_TO_GET = {"hf": hf_library.HOW_TO_GET, "gguf": gguf_library.HOW_TO_GET, "mlx": mlx_model.HOW_TO_GET}
 KINDS_FILE = Path(__file__).with_name("memory_kinds.json")
-"""Written by ci/count-long-tail, so that a listing need not build hundreds of models. Null: it does not build."""
+"""Written by tools/run count-long-tail, so that a listing need not build every model. Null: it does not build."""
 
 TailModel = ShrunkHfModel | TinyGgufModel | mlx_model.MlxModel
 

@@ -9,9 +9,15 @@ from kvengine.ext import MemorySpec
 class AnyModel(Protocol):
     """A `kvengine.Model` is one, and the only kind that the exact oracle judges.
 
-    One that was read from a file has its `path`. Another kind may also have `unfit`, the reason why it cannot be
-    judged; `rounding`, the narrowest number format that its activations pass through; `draws`, the settings that are
-    worth varying; `options`, the context options without which it cannot be judged; and llama.cpp's `memory_classes`.
+    One that was read from a file has its `path`. Another kind may also have these:
+
+    unfit              The reason why it cannot be judged.
+    rounding           The narrowest number format that its activations pass through.
+    draws              The settings that are worth varying.
+    options, pins      The context options, and the settings, without which it cannot be judged.
+    thresholds         More of what `thresholds_of` gives.
+    sees_past_window   Whether even one layer may.
+    memory_classes     Those that llama.cpp gives it.
     """
 
     @property
@@ -32,3 +38,11 @@ class AnyModel(Protocol):
 def is_trained(model: AnyModel) -> bool:
     """Whether its weights may be trained ones, as those of any file may."""
     return getattr(model, "path", None) is not None
+
+
+def thresholds_of(model: AnyModel) -> dict[str, int]:
+    """The mechanisms of its memory that act only on a sequence of more than so many tokens."""
+    spec = model.memory_spec
+    thresholds = {f"the window of {window.size}": window.size for window in spec.windows}
+    thresholds |= {f"the choice of {indexer.top_k} keys": indexer.top_k for indexer in spec.indexers}
+    return thresholds | getattr(model, "thresholds", {})

@@ -9,10 +9,10 @@ import numpy as np
 from kvcheck.cases.case import Case
 from kvcheck.cases.operation import Operation
 from kvcheck.errors import Unsupported
-from kvcheck.models.catalogue import AnyModel
+from kvcheck.models.protocol import AnyModel
 from kvcheck.oracle.history import Entry, Record
 from kvcheck.oracle.onepass import OnePass, Piece
-from kvcheck.oracle.replay_plan import Planner, Script
+from kvcheck.oracle.replay_plan import Planner, Route
 from kvengine import Model
 from kvengine.ext import HostArray
 
@@ -31,11 +31,8 @@ class Oracle(Protocol):
 class Replayer(Protocol):
     planner: Planner
 
-    def run(self, script: Script, follows: Record | None, steps: Sequence[Operation]) -> HostArray:
-        """The logits of the script's last decode. `steps` lead there from where the token `follows` was decoded."""
-
-
-ExactOracle = OnePass
+    def run(self, route: Route, follows: Record | None, steps: Sequence[Operation]) -> HostArray:
+        """The logits of the route's last decode. `steps` lead there from where the token `follows` was decoded."""
 
 
 class SelfReplayOracle:
@@ -43,7 +40,7 @@ class SelfReplayOracle:
 
     def __init__(self, replayer: Replayer, model: AnyModel) -> None:
         self._replayer = replayer
-        self._ties = ExactOracle(model) if isinstance(model, Model) and model.memory_spec.indexers else None
+        self._ties = OnePass(model) if isinstance(model, Model) and model.memory_spec.indexers else None
 
     def logits(self, pieces: Sequence[Piece]) -> HostArray:
         if self._ties:  # only for the margins: rounding can flip a selection between two routes as well
@@ -51,8 +48,8 @@ class SelfReplayOracle:
         return np.concatenate([self._replayed(past, new) for past, new in pieces])
 
     def _replayed(self, past: Sequence[Entry], new: Sequence[Entry]) -> HostArray:
-        script, steps = self._replayer.planner.plan(past, new)
-        return self._replayer.run(script, past[-1].record if past else None, steps)[-len(new) :]
+        route, steps = self._replayer.planner.plan(past, new)
+        return self._replayer.run(route, past[-1].record if past else None, steps)[-len(new) :]
 
 
 def exact_model(case: Case) -> Model | None:
@@ -65,4 +62,4 @@ def exact_model(case: Case) -> Model | None:
 def oracle_for(case: Case, replayer: Replayer) -> Oracle:
     if reason := getattr(case.build_model(), "unfit", None):
         raise Unsupported(f"{case.build_model().arch} cannot be judged, as {reason}")
-    return ExactOracle(model) if (model := exact_model(case)) else SelfReplayOracle(replayer, case.build_model())
+    return OnePass(model) if (model := exact_model(case)) else SelfReplayOracle(replayer, case.build_model())

@@ -41,25 +41,25 @@ class Reason(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Ruling:
     duty: Duty
     after: History
     """The history if the operation is accepted."""
     reason: Reason | Literal[""] = ""
 
 
-def judge(history: History, op: Operation) -> Verdict:
+def judge(history: History, op: Operation) -> Ruling:
     if isinstance(op, Relay):
         there = judge(*history.detour(op)[:2])
-        return Verdict(there.duty, history if there.duty is Duty.MUST_REFUSE else history.after(op), there.reason)
+        return Ruling(there.duty, history if there.duty is Duty.MUST_REFUSE else history.after(op), there.reason)
     if reason := _invalid(history, op):
-        return Verdict(Duty.MUST_REFUSE, history, reason)
+        return Ruling(Duty.MUST_REFUSE, history, reason)
     after = history.after(op)
     if reason := _invalid_result(history, after):
-        return Verdict(Duty.MUST_REFUSE, history, reason)
+        return Ruling(Duty.MUST_REFUSE, history, reason)
     if reason := _excuse(history, op, after):
-        return Verdict(Duty.MAY_REFUSE, after, reason)
-    return Verdict(Duty.MUST_ACCEPT, after)
+        return Ruling(Duty.MAY_REFUSE, after, reason)
+    return Ruling(Duty.MUST_ACCEPT, after)
 
 
 def pos_min_range(history: History, seq: int) -> tuple[int, int]:
@@ -140,13 +140,13 @@ def _may_start(history: History, op: Decode, feed: Feed) -> bool:
     return bool(history.model.memory_spec.patch_width) and feed.start >= next_pos - bool(op.image)
 
 
-def needs_axes(history: History, op: Operation, verdict: Verdict) -> bool:
+def needs_axes(history: History, op: Operation, ruling: Ruling) -> bool:
     """Whether it is an image, or a valid decode that skips positions."""
     if not isinstance(op, Decode) or op.image:
         return isinstance(op, Decode)
-    if verdict.duty is Duty.MUST_REFUSE or not history.model.memory_spec.patch_width:
+    if ruling.duty is Duty.MUST_REFUSE or not history.model.memory_spec.patch_width:
         return False
-    return any(past and new[0].pos > past[-1].pos + 1 for _, _, past, new in additions(history, op, verdict.after))
+    return any(past and new[0].pos > past[-1].pos + 1 for _, _, past, new in additions(history, op, ruling.after))
 
 
 def _invalid_result(before: History, after: History) -> Reason | None:

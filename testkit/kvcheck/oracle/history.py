@@ -10,7 +10,7 @@ from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.image import Image
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Clear, Load, Relay, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
-from kvcheck.models.catalogue import AnyModel
+from kvcheck.models.protocol import AnyModel
 from kvengine.ext import HostArray, Window
 
 

@@ -3,7 +3,7 @@
 A token depends only on what it saw when it was decoded. So copies, snapshots and rewinds need no replay, and all the
 edits between two decodes come down to one removal or one move for each token.
 
-A plain replay would repeat a faulty edit, and agree with it. So wherever the model allows, the script differs:
+A plain replay would repeat a faulty edit, and agree with it. So wherever the model allows, the route differs:
 - where positions are relative, a shift of a whole sequence is left out, and a partial one moves the other part;
 - a model without attention gets no edits at all;
 - a model of one attention layer recomputes the surviving tokens where they now stand.
@@ -20,7 +20,7 @@ from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import SeqAdd, SeqRm
 from kvcheck.errors import Unsupported
 from kvcheck.oracle import history
-from kvcheck.oracle.contract import Duty, Verdict, judge
+from kvcheck.oracle.contract import Duty, Ruling, judge
 from kvcheck.oracle.history import Entry, History, Record
 from kvengine.ext import MemorySpec
 
@@ -29,7 +29,7 @@ MOST_FILLERS = 256
 
 
 @dataclass(frozen=True)
-class Script:
+class Route:
     earlier: tuple[Operation, ...] = ()
     held: tuple[Entry, ...] = ()
     """What those operations leave in the memory."""
@@ -44,17 +44,17 @@ class Script:
     def entries(self) -> tuple[Entry, ...]:
         return self.held + self.run
 
-    def until(self, record: Record) -> "Script":
+    def until(self, record: Record) -> "Route":
         """As if the last decode had ended with this token."""
         end = next(i for i in reversed(range(len(self.run))) if self.run[i].record is record) + 1
-        return Script(self.earlier, self.held, self.run[:end])
+        return Route(self.earlier, self.held, self.run[:end])
 
-    def then(self, edits: Sequence[Operation], past: Sequence[Entry], new: Sequence[Entry]) -> "Script":
+    def then(self, edits: Sequence[Operation], past: Sequence[Entry], new: Sequence[Entry]) -> "Route":
         """`edits` turn the entries into `past`. Decodes of text with no edit or gap between them become one."""
         last, first = self.run[-1], new[0]
         if not edits and first.pos == last.pos + 1 and not has_patches((last, first)):
-            return Script(self.earlier, self.held, (*self.run, *new))
-        return Script((*self.ops, *edits), tuple(past), tuple(new))
+            return Route(self.earlier, self.held, (*self.run, *new))
+        return Route((*self.ops, *edits), tuple(past), tuple(new))
 
 
 class Planner:
@@ -63,35 +63,35 @@ class Planner:
     def __init__(
         self,
         case: Case,
-        objection: Callable[[History, Operation, Verdict], str | None],
+        objection: Callable[[History, Operation, Ruling], str | None],
         is_relative: Callable[[], bool] = lambda: True,
     ) -> None:
         """`objection` is the target's. `is_relative` measures whether only distances count, where they may."""
         self._model, self._case = case.build_model(), case
         self._objection, self._is_relative = objection, is_relative
-        self._scripts: dict[Record, Script] = {}
+        self._planned: dict[Record, Route] = {}
 
-    def plan(self, past: Sequence[Entry], new: Sequence[Entry]) -> tuple[Script, Sequence[Operation]]:
-        """The script up to `new`, and the steps that lead there from the script of `past`, if it builds on that."""
-        for script, steps in self._routes(past, new):
-            if self.allows(script.held, [decode_of(script.run)]):
-                self._scripts.update(dict.fromkeys((entry.record for entry in new), script))
-                return script, steps
+    def plan(self, past: Sequence[Entry], new: Sequence[Entry]) -> tuple[Route, Sequence[Operation]]:
+        """The route up to `new`, and the steps that lead there from the route of `past`, if it builds on that."""
+        for route, steps in self._routes(past, new):
+            if self.allows(route.held, [decode_of(route.run)]):
+                self._planned.update(dict.fromkeys((entry.record for entry in new), route))
+                return route, steps
         raise Unsupported("the target's rules allow no replay of this history")
 
-    def route(self, record: Record) -> Script:
-        """The script that ends with this token."""
-        return self._scripts[record].until(record)
+    def route(self, record: Record) -> Route:
+        """The route that ends with this token."""
+        return self._planned[record].until(record)
 
     def allows(self, entries: Sequence[Entry], ops: Sequence[Operation]) -> bool:
         state = History(
             self._model, plain_options(self._case, ops, len(entries)), (history.Sequence(tuple(entries)),), {}
         )
         for op in ops:
-            verdict = judge(state, op)
-            if verdict.duty is Duty.MUST_REFUSE or self._objection(state, op, verdict):
+            ruling = judge(state, op)
+            if ruling.duty is Duty.MUST_REFUSE or self._objection(state, op, ruling):
                 return False
-            state = verdict.after
+            state = ruling.after
         return True
 
     def relative(self) -> bool:
@@ -99,10 +99,10 @@ class Planner:
         bounded = spec.n_positions < MemorySpec().n_positions or any(window.chunked for window in spec.windows)
         return not bounded and self._is_relative()
 
-    def _routes(self, past: Sequence[Entry], new: Sequence[Entry]) -> Iterator[tuple[Script, Sequence[Operation]]]:
+    def _routes(self, past: Sequence[Entry], new: Sequence[Entry]) -> Iterator[tuple[Route, Sequence[Operation]]]:
         """The most independent first."""
         if not past:
-            yield Script(run=moved(new, -new[0].pos) if new[0].pos and self.relative() else tuple(new)), ()
+            yield Route(run=moved(new, -new[0].pos) if new[0].pos and self.relative() else tuple(new)), ()
             return
         spec, before = self._model.memory_spec, self.route(past[-1].record)
         unedited = before.entries == tuple(past)
@@ -119,11 +119,11 @@ class Planner:
             if self.allows(before.entries, edits):
                 yield before.then(edits, held, run), (*edits, decode_of(run))
 
-    def _recomputed(self, past: Sequence[Entry], new: Sequence[Entry]) -> Iterator[tuple[Script, Sequence[Operation]]]:
+    def _recomputed(self, past: Sequence[Entry], new: Sequence[Entry]) -> Iterator[tuple[Route, Sequence[Operation]]]:
         """The keys of a first layer depend on nothing but their own tokens."""
         is_plain = len({entry.pos for entry in past}) == len(past) and not has_patches(past)
         if is_plain and past[-1].pos < len(past) + MOST_FILLERS:
-            filled = Script(run=_with_fillers(past))
+            filled = Route(run=_with_fillers(past))
             edits = _net_edits(filled.run, past)
             if self.allows((), filled.ops) and self.allows(filled.run, edits):
                 yield filled.then(edits, past, new), ()
@@ -132,9 +132,9 @@ class Planner:
 def plain_options(case: Case, ops: Sequence[Operation] = (), n_held: int = 0) -> ContextOptions:
     """A sequence gets no fewer cells than in the case, since LongRoPE may choose by that number."""
     n_cells = n_held + sum(len(op.feeds[0].tokens) for op in ops if isinstance(op, Decode))
-    share = case.context.n_ctx // (1 if case.context.kv_unified else case.context.n_seq_max)
+    share = case.memory_options.n_ctx // (1 if case.memory_options.kv_unified else case.memory_options.n_seq_max)
     n_ctx = max(share, -(-n_cells // _CELLS) * _CELLS, _CELLS)
-    needed = {"max_kv_size": case.context.max_kv_size, **getattr(case.build_model(), "options", {})}
+    needed = {"max_kv_size": case.memory_options.max_kv_size, **getattr(case.build_model(), "options", {})}
     return ContextOptions(n_ctx=n_ctx, n_seq_max=1, n_ubatch=512, swa_full=True, **needed)
 
 

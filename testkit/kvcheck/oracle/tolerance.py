@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcheck.models.catalogue import is_trained
+from kvcheck.models.protocol import is_trained
 from kvcheck.oracle.history import History, Sequence
 from kvengine.ext import HostArray, Rope
 
 ROUNDING = {"f32": 2e-5, "f16": 1e-2, "q8_0": 1e-1}
 TRAINED = {"f32": 1e-3, "f16": 3e-2, "q8_0": 5e-1}
 """The ceilings for a model from a file. Trained weights have outliers, which amplify a few rows' rounding."""
+OVER_FIRST_TOKENS = 8
+"""Later rows were measured at up to 2.7 times the worst error of a few first tokens."""
 MOST_SHIFTS = 8
 """Each shift re-rounds the keys. The fuzzer stops shifting a sequence after this many, unless they are float32."""
 

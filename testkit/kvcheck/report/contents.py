@@ -1,12 +1,15 @@
 """All that is reported about one run, whatever the medium."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvcheck.cases.files import format_case
+from kvcheck.cases.outcome import Occasion
 from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known
-from kvcheck.search.results import Conclusion, Result, grouped
+from kvcheck.search.results import Result, Verdict, grouped
 
 _WIDE = 12
 
@@ -31,7 +34,7 @@ class Commands:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Fault:
     """The findings of one pattern. The first stands for all."""
 
     findings: Sequence[Finding]
@@ -59,32 +62,45 @@ class Report:
     baseline: str | None = None
     """Its version."""
     shard: tuple[int, int] | None = None
+    settings: Mapping[str, Any] | None = None
+    """What decides which cases a run draws and how they are judged, but for its seed and shard."""
+    sources: Mapping[str, list[int]] = field(default_factory=dict)
+    """Only in the file that `--resume` reads: the engine's files, with their sizes and times."""
 
     @property
-    def entries(self) -> list[Entry]:
+    def subject(self) -> str:
+        engine = f"{self.target} {self.version}"
+        return f"{engine} against {self.baseline}" if self.baseline else engine
+
+    @property
+    def checks(self) -> Counter[Occasion]:
+        return sum((result.checks for result in self.results), Counter())
+
+    @property
+    def faults(self) -> list[Fault]:
         """Those that fail the run."""
-        entries = []
+        faults = []
         for group in grouped(finding for result in self.results for finding in result.findings):
             first = next((each for each in group if key_of(each) in self.filed), group[0])
             group.sort(key=lambda each: each is not first)
-            entries.append(Entry(group, self.filed.get(key_of(first), Commands())))
-        return entries
+            faults.append(Fault(group, self.filed.get(key_of(first), Commands())))
+        return faults
 
     @property
-    def comparison(self) -> dict[str, list[Entry]]:
+    def comparison(self) -> dict[str, list[Fault]]:
         """What else a run with a baseline has found."""
-        old = [*map(Entry, grouped(finding for result in self.results for finding in result.old))]
+        old = [*map(Fault, grouped(finding for result in self.results for finding in result.old))]
         return {
-            "fixed": [*map(Entry, grouped(finding for result in self.results for finding in result.fixed))],
+            "fixed": [*map(Fault, grouped(finding for result in self.results for finding in result.fixed))],
             **{str(how): [e for e in old if e.finding.standing is how] for how in (Standing.OLD, Standing.UNCLEAR)},
         }
 
     @property
-    def verdict(self) -> Conclusion:
+    def verdict(self) -> Verdict:
         """The gravest of its results'."""
         verdicts = {result.verdict for result in self.results}
-        ranks = (Conclusion.FAILED, Conclusion.INCONCLUSIVE, Conclusion.PASSED)
-        return next((each for each in ranks if each in verdicts), Conclusion.SKIPPED)
+        ranks = (Verdict.FAILED, Verdict.INCONCLUSIVE, Verdict.PASSED)
+        return next((each for each in ranks if each in verdicts), Verdict.SKIPPED)
 
     @property
     def is_wide(self) -> bool:

@@ -3,20 +3,22 @@
 import hashlib
 import re
 import shlex
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from kvcheck.cases.files import format_case, save_case
+from kvcheck.cases.text_files import write_text
 from kvcheck.errors import UsageError, as_usage_errors
-from kvcheck.findings.confirmation import doubt_about
+from kvcheck.findings.confirmation import doubt_about, passes
 from kvcheck.findings.finding import Finding
-from kvcheck.report.contents import Commands, Entry, Report, key_of
+from kvcheck.protocols.declarations import Reproducing, declared
+from kvcheck.registry.choice import TargetChoice
+from kvcheck.report.contents import Commands, Fault, Report, key_of
 from kvcheck.report.issue import issue_text
+from kvcheck.search.neighbours import without_the_trigger
 from kvcheck.search.results import Result
-from kvcheck.targets.choice import TargetChoice
-from kvcheck.targets.protocol import Reproducing
-from kvcheck.targets.setup import build_of
 from kvcheck.workers.pool import Pool
 from kvengine import EngineError
 
@@ -33,18 +35,18 @@ class Filer:
         """The first finding of each pattern. A run that is being cut short has no time for programs."""
         if (seen := _identities(report.results)) == self._seen:
             return
-        for group in (entry.findings for entry in report.entries):
+        for group in (fault.findings for fault in report.faults):
             text, folder = key_of(group[0]), self._folder(group[0])
             try:
                 if text not in self.filed:
                     self.filed[text] = Commands(self._replay_command(folder / "case.json"))
                     save_case(group[0].case, folder / "case.json")
                     if details := group[0].failure.details:
-                        (folder / "stderr.txt").write_text(details + "\n", encoding="utf-8")
+                        write_text(folder / "stderr.txt", details + "\n")
                     if with_programs:
                         self.filed[text] = self._with_program(self.filed[text], group[0], folder)
                 if folder.is_dir():
-                    self._write_issue(report, Entry(group, self.filed[text]), folder / "issue.md")
+                    self._write_issue(report, Fault(group, self.filed[text]), folder / "issue.md")
                     self.filed[text] = replace(self.filed[text], issue=str(folder / "issue.md"))
             except OSError as error:
                 self.errors.append(f"{folder} cannot be written: {error.strerror or error}. Its case is:\n{text}")
@@ -60,27 +62,41 @@ class Filer:
     def _with_program(self, commands: Commands, finding: Finding, folder: Path) -> Commands:
         try:
             with as_usage_errors():
-                if not isinstance(self._pool.target, Reproducing):
-                    if "path" not in finding.case.model:
+                if not (isinstance(self._pool.target, Reproducing) and finding.failure.kind.has_program):
+                    if "path" not in finding.case.model and not isinstance(self._pool.target, Reproducing):
                         finding.case.build_model().save(folder / "model.gguf")
                     return commands
                 command = self._pool.write_reproducer(finding.case, finding.outcome, folder)
         except (UsageError, EngineError) as error:
             return replace(commands, standalone=f"none: {error}".splitlines()[0])
-        (folder / "run.sh").write_text(f'cd "$(dirname "$0")" || exit 2\n{command}\n', encoding="utf-8")
-        doubt = doubt_about(command, folder, finding.failure, self._pool.timeout)
+        write_text(folder / "run.sh", f'cd "$(dirname "$0")" || exit 2\n{command}\n')
+        doubt = doubt_about(command, folder, finding.failure, self._pool.timeout) or self._doubt_of_control(finding)
         standalone = shlex.join(["sh", str(folder / "run.sh")])
         return replace(commands, standalone=standalone, confirmed=doubt is None, doubt=doubt or "")
 
-    def _write_issue(self, report: Report, entry: Entry, path: Path) -> None:
-        script, build = path.with_name("run.sh"), build_of(self._pool.target)
+    def _doubt_of_control(self, finding: Finding) -> str | None:
+        """A program may hold our adapter, and so our own bug. The same program without the trigger must pass."""
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                with as_usage_errors():
+                    control = without_the_trigger(finding, self._pool)
+                    if control is None:
+                        return "no case passes, and so the program has no control"
+                    command = self._pool.write_reproducer(*control, Path(folder))
+            except (UsageError, EngineError) as error:
+                return f"its control cannot be written: {error}".splitlines()[0]
+            return None if passes(command, Path(folder), self._pool.timeout) else "it fails without the trigger too"
+
+    def _write_issue(self, report: Report, fault: Fault, path: Path) -> None:
+        script, build = path.with_name("run.sh"), declared(self._pool.target).build
         program = script.read_text(encoding="utf-8").partition("\n")[2].strip() if script.exists() else ""
-        target = replace(self._choice, lib="PREFIX" if build else None, url=self._choice.url and "URL")
-        replay = shlex.join(["kvcheck", "replay", "case.json", *target.arguments()])
-        path.write_text(issue_text(report, entry, program, replay, build), encoding="utf-8")
+        hidden = {name: "URL" if name == "url" else value for name, value in self._choice.arguments.items()}
+        target = replace(self._choice, arguments=hidden | {"lib": "PREFIX"} if build else hidden)
+        replay = shlex.join(["kvcheck", "replay", "case.json", *target.words()])
+        write_text(path, issue_text(report, fault, program, replay, build))
 
     def _replay_command(self, path: Path) -> str:
-        return shlex.join(["kvcheck", "replay", str(path), *self._choice.arguments()])
+        return shlex.join(["kvcheck", "replay", str(path), *self._choice.words()])
 
 
 def _identities(results: Sequence[Result]) -> list[tuple[int, ...]]:

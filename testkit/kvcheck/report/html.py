@@ -6,7 +6,7 @@ from kvcheck.cases.files import format_case
 from kvcheck.cases.outcome import Status
 from kvcheck.cases.picture import Mark, Picture
 from kvcheck.errors import printable
-from kvcheck.report.contents import Entry, Report
+from kvcheck.report.contents import Fault, Report
 from kvcheck.report.text import (
     describe_baseline,
     describe_commands,
@@ -22,7 +22,7 @@ from kvcheck.report.text import (
     table_of,
     title,
 )
-from kvcheck.search.results import Conclusion
+from kvcheck.search.results import Verdict
 
 _MOST_COLUMNS = 48
 _COMPARED = {
@@ -56,37 +56,37 @@ tr.fails { background: #d1242f18 }
 
 def as_html(report: Report) -> str:
     subject, *notes = (*describe_scope(report), *describe_known(report))
-    name, entries = escape(f"kvcheck: {report.target} {report.version}"), report.entries
-    findings = "".join(_finding(number, entry, report) for number, entry in enumerate(entries, 1))
+    name, faults = escape(f"kvcheck: {report.target} {report.version}"), report.faults
+    findings = "".join(_finding(number, fault, report) for number, fault in enumerate(faults, 1))
     return printable(
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>{name}</title><style>{_STYLE}</style>\n<h1>kvcheck: {escape(subject)}</h1>"
-        f'<p class="{report.verdict}">{escape(describe_verdict(report))}</p>\n{_matrix(report, entries)}{findings}'
+        f'<p class="{report.verdict}">{escape(describe_verdict(report))}</p>\n{_matrix(report, faults)}{findings}'
         f"{_comparison(report)}<h2>What was checked</h2>{_summary(report)}{_list(notes)}\n"
         f"<h2>How often each state was reached</h2>{_reached(report)}"
         f"{''.join(f'<p>{escape(line)}</p>' for line in describe_quirks(report))}</html>\n"
     )
 
 
-def _matrix(report: Report, entries: list[Entry]) -> str:
+def _matrix(report: Report, faults: list[Fault]) -> str:
     """Rows with the same findings share a line, so that a sweep of hundreds fits on a screen or two."""
     if len(report.results) == 1:
         return ""
-    lines: dict[tuple[Conclusion, tuple[bool, ...]], list[str]] = {}
+    lines: dict[tuple[Verdict, tuple[bool, ...]], list[str]] = {}
     for result in report.results:
-        lines.setdefault((result.verdict, tuple(result.name in e.rows for e in entries)), []).append(result.name)
-    links = [f'<a href="#finding-{n}" title="{escape(title(e.finding))}">' for n, e in enumerate(entries, 1)]
+        lines.setdefault((result.verdict, tuple(result.name in e.rows for e in faults)), []).append(result.name)
+    links = [f'<a href="#finding-{n}" title="{escape(title(e.finding))}">' for n, e in enumerate(faults, 1)]
     head = "".join(f"<th>{link}{number}</a></th>" for number, link in enumerate(links, 1))
     rows = [
         f'<tr>{_cells(", ".join(names))}<td class="{verdict}">{verdict}</td>'
-        + "".join(f"<td>{f'{link}&#9679;</a>' * has}</td>" for link, has in zip(links, marks, strict=True))
+        + "".join(f"<td>{link}&#9679;</a></td>" if has else "<td></td>" for link, has in zip(links, marks, strict=True))
         + "</tr>\n"
         for (verdict, marks), names in sorted(lines.items(), key=lambda line: line[0][1], reverse=True)
     ]
     key = "".join(
-        f"<li>{link}{escape(title(entry.finding))}</a> "
-        f"<small>in {len(entry.rows)} of {len(report.results)}</small></li>"
-        for link, entry in zip(links, entries, strict=True)
+        f"<li>{link}{escape(title(fault.finding))}</a> "
+        f"<small>in {len(fault.rows)} of {len(report.results)}</small></li>"
+        for link, fault in zip(links, faults, strict=True)
     )
     table = (
         f'<table class="matrix"><tr><th>{report.row_heading}</th><th>verdict</th>{head}</tr>\n{"".join(rows)}</table>'
@@ -96,12 +96,12 @@ def _matrix(report: Report, entries: list[Entry]) -> str:
 
 def _comparison(report: Report) -> str:
     sections = ""
-    for name, entries in report.comparison.items():
-        sections += f"<h2>{_COMPARED[name]}</h2>" * bool(entries)
-        for entry in entries:
-            summary = f"{title(entry.finding)}, in {listed(entry.rows)}"
-            steps = (headline(entry.finding), *drawn_steps(entry.finding), entry.finding.failure.message)
-            sections += _folded(summary, "\n".join((*steps, "", format_case(entry.finding.case))))
+    for name, faults in report.comparison.items():
+        sections += f"<h2>{_COMPARED[name]}</h2>" if faults else ""
+        for fault in faults:
+            summary = f"{title(fault.finding)}, in {listed(fault.rows)}"
+            steps = (headline(fault.finding), *drawn_steps(fault.finding), fault.finding.failure.message)
+            sections += _folded(summary, "\n".join((*steps, "", format_case(fault.finding.case))))
     return sections
 
 
@@ -135,10 +135,10 @@ def _reached(report: Report) -> str:
     return _table([report.row_heading, *report.states], rows)
 
 
-def _finding(number: int, entry: Entry, report: Report) -> str:
-    case, outcome, failure = entry.finding.case, entry.finding.outcome, entry.finding.failure
-    lanes = [lane for picture in entry.finding.pictures for lane in picture.values()]
-    columns = sorted({pos for lane in lanes for pos in lane})
+def _finding(number: int, fault: Fault, report: Report) -> str:
+    case, outcome, failure = fault.finding.case, fault.finding.outcome, fault.finding.failure
+    lanes = [lane for picture in fault.finding.pictures for lane in picture.values()]
+    columns = sorted({pos for lane in lanes for pos in sorted(lane)[-_MOST_COLUMNS - 1 :]})
     marks = {mark.meaning: mark for lane in lanes for mark in lane.values()}
     legend = " ".join(_cell(mark, meaning) for meaning, mark in marks.items())
     if columns and columns[-1] < _MOST_COLUMNS:
@@ -147,27 +147,27 @@ def _finding(number: int, entry: Entry, report: Report) -> str:
     for i, step in enumerate(outcome.steps):
         result = "fails" if step.status is Status.FAILED else f"{step.status}: {step.note}".removesuffix(": ")
         cells = _cells("probe" if step.probe else i + 1, step.op, result)
-        held = _lanes(entry.finding.pictures[i], columns) if lanes else ""
-        rows.append(f'<tr class="{"fails" * (result == "fails")}">{cells}<td>{held}</td></tr>\n')
+        held = _lanes(fault.finding.pictures[i], columns) if lanes else ""
+        rows.append(f'<tr class="{"fails" if step.status is Status.FAILED else ""}">{cells}<td>{held}</td></tr>\n')
     facts = (
-        f"{describe_setup(case)}. Found in {', '.join(entry.rows)}. {describe_baseline(entry.finding, report.baseline)}"
+        f"{describe_setup(case)}. Found in {', '.join(fault.rows)}. {describe_baseline(fault.finding, report.baseline)}"
     )
     folded = {"The case file": format_case(case), "What the engine said": failure.details}
     return (
-        f'<section id="finding-{number}"><h2>{number}. {escape(title(entry.finding))}</h2><p>{escape(facts)}</p>\n'
+        f'<section id="finding-{number}"><h2>{number}. {escape(title(fault.finding))}</h2><p>{escape(facts)}</p>\n'
         f'<p class="failed">{escape(failure.message)}</p>'
         + (f'<p class="explanation">{escape(failure.explanation)}</p>' if failure.explanation else "")
         + _table(["step", "operation", "result", "what the memory should hold afterwards"], rows)
-        + f"<p>Each cell is a position: {legend}</p>" * bool(legend)
-        + f"<p>{describe_replays(entry.finding)}</p>"
-        + "".join(f"<pre>{escape(command)}</pre>" for command in describe_commands(entry.commands))
+        + (f"<p>Each cell is a position: {legend}</p>" if legend else "")
+        + f"<p>{describe_replays(fault.finding)}</p>"
+        + "".join(f"<pre>{escape(command)}</pre>" for command in describe_commands(fault.commands))
         + "".join(_folded(name, text) for name, text in folded.items() if text)
         + "</section>\n"
     )
 
 
 def _lanes(picture: Picture, columns: list[int]) -> str:
-    more = "…" * (len(columns) > _MOST_COLUMNS)
+    more = "…" if len(columns) > _MOST_COLUMNS else ""
     rows = {
         name: "".join(_cell(lane.get(pos), pos) for pos in columns[-_MOST_COLUMNS:]) for name, lane in picture.items()
     }

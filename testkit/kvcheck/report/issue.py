@@ -4,32 +4,25 @@ import os
 import re
 from pathlib import Path
 
-from kvcheck.cases.outcome import Cause, Kind
+from kvcheck.cases.outcome import Cause
 from kvcheck.errors import printable
 from kvcheck.findings.finding import Finding
 from kvcheck.native.build import Build
-from kvcheck.report.contents import Entry, Report
+from kvcheck.report.contents import Fault, Report
 from kvcheck.report.markdown import escaped, fenced
 from kvcheck.report.text import describe_baseline, describe_replays, describe_setup, drawn_steps, listed, title
 
-_EXPECTED = {
-    Kind.WRONG_LOGITS: "The same numbers as when the same history is computed without a cache, up to rounding.",
-    Kind.WRONG_SHAPE: "As many rows of logits, or as many tokens, as were asked for.",
-    Kind.WRONG_BOUNDS: "The lowest and highest position of what each sequence holds.",
-    Kind.WRONG_REFUSAL: "The last step is valid, and is carried out.",
-    Kind.MISSING_REFUSAL: "The last step is refused, and changes nothing.",
-    Kind.WRONG_REUSE: "A request reuses no more than a true common prefix, and nothing across a salt.",
-    Kind.WRONG_BLOCKS: "The worker can carry out each step, and every token reads what its own prefix computed.",
-}
 _PRIVATE = (
     "> **Do not post this in public.** It can let one request see another's content. "
     "Send it through the project's private security channel, which its `SECURITY.md` names."
 )
-_PATH = re.compile(r"(?:(?<![\w$}./:~-])|(?<=\s-[IL]))(?:/|[A-Za-z]:\\)\\?(?:[^/\\\s'\"`:,;()]+[/\\]+)+")
+_ROOT = r"(?:(?<![\w$}./:~-])|(?<=\s-[IL])|(?<=file://))(?:/|[A-Za-z]:\\)"
+_PATH = re.compile(_ROOT + r"\\?(?:[^/\\\s'\"`:,;()]+[/\\]+)+")
 """The folders of an absolute path."""
+_QUOTED_PATH = re.compile(r"""(?<=['"])/[^'"\n]*/(?=[^'"/\n]*['"])""")
 
 
-def issue_text(report: Report, entry: Entry, program: str, replay: str, build: Build | None) -> str:
+def issue_text(report: Report, fault: Fault, program: str, replay: str, build: Build | None) -> str:
     """`program` and `replay` are commands to run in the finding's folder."""
 
     def block(text: str, language: str = "text") -> str:
@@ -38,29 +31,31 @@ def issue_text(report: Report, entry: Entry, program: str, replay: str, build: B
     def prose(text: str) -> str:
         return escaped(_portable(text, finding, build))
 
-    finding, failure = entry.finding, entry.finding.failure
+    finding, failure = fault.finding, fault.finding.failure
     model = "the file" if "path" in finding.case.model else "tiny, with random weights:"
     facts = {
         "Version": f"{report.target} {report.version}",
         "Model": f"{model} {describe_setup(finding.case)}",
-        "Also in": listed(entry.rows[1:]),
+        "Also in": listed(fault.rows[1:]),
         "Regression": describe_baseline(finding, report.baseline),
     }
     steps = "\n".join(drawn_steps(finding))
     got = "\n".join((failure.message, *failure.details.splitlines()[-12:]))
-    shown = "It shows the fault" if entry.commands.confirmed else "It did not show the fault when it was written"
+    shown = "It shows the fault" if fault.commands.confirmed else "It did not show the fault when it was written"
     parts = [
         f"# {prose(f'{report.target}: {title(finding)}')}",
-        _PRIVATE * may_leak(finding),
+        _PRIVATE if may_leak(finding) else "",
         "\n".join(f"- **{name}:** {prose(text)}" for name, text in facts.items() if text),
         f"## Steps\n\n{block(steps)}",
-        f"## Expected\n\n{_EXPECTED.get(failure.kind, 'Each step is carried out or refused, and returns.')}",
+        f"## Expected\n\n{failure.kind.expected}",
         f"## Got\n\n{block(got)}\n\n{describe_replays(finding)}",
         f"## Cause\n\n{prose(failure.explanation) or 'Not traced.'}",
         "## To reproduce",
-        f"The attached program needs only {prose(report.target)}. {shown}.\n\n{block(program, 'sh')}" * bool(program),
+        f"The attached program needs only {prose(report.target)}. {shown}.\n\n{block(program, 'sh')}"
+        if program
+        else "",
         f"With kvcheck:\n\n{block(replay, 'sh')}",
-        "`PREFIX` is the folder where llama.cpp is installed or built." * bool(build),
+        "`PREFIX` is the folder where llama.cpp is installed or built." if build else "",
     ]
     return printable("\n\n".join(filter(None, parts)) + "\n")
 
@@ -77,4 +72,15 @@ def _portable(text: str, finding: Finding, build: Build | None) -> str:
         text = text.replace(path, Path(path).name)
     if build and len(prefix := os.path.commonpath((build.library, build.header))) > 1:
         text = text.replace(prefix, "PREFIX")
-    return _PATH.sub("", text)
+    text = "\n".join(map(_without_real_folders, text.split("\n")))
+    return _PATH.sub("", _QUOTED_PATH.sub("", text))
+
+
+def _without_real_folders(line: str) -> str:
+    """A folder's name can hold spaces and any sign, so only the file system can tell where its path ends."""
+    for root in reversed([*re.finditer(_ROOT, line)]):
+        ends = [each.end() for each in re.compile(r"[/\\]").finditer(line, root.end())]
+        real = [end for end in ends if os.path.isdir(line[root.start() : end])]  # noqa: PTH112, as that one can raise
+        if real:
+            line = f"{line[: root.start()]}/folder/{line[real[-1] :]}"  # which `_PATH` takes, with any that follow
+    return line

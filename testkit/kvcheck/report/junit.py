@@ -7,23 +7,23 @@ from kvcheck.report.contents import Report
 from kvcheck.report.text import (
     describe_comparison,
     describe_doubt,
-    describe_entry,
+    describe_fault,
     describe_known,
     describe_quirks,
     describe_scope,
 )
-from kvcheck.search.results import Conclusion
+from kvcheck.search.results import Verdict
 
 
 def as_junit(report: Report) -> str:
     """A test case for each row."""
-    all_entries = report.entries
+    all_faults = report.faults
     verdicts = [result.verdict for result in report.results]
     counts = {
         "tests": len(verdicts),
-        "failures": verdicts.count(Conclusion.FAILED),
-        "errors": verdicts.count(Conclusion.INCONCLUSIVE),
-        "skipped": verdicts.count(Conclusion.SKIPPED),
+        "failures": verdicts.count(Verdict.FAILED),
+        "errors": verdicts.count(Verdict.INCONCLUSIVE),
+        "skipped": verdicts.count(Verdict.SKIPPED),
     }
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
@@ -33,13 +33,13 @@ def as_junit(report: Report) -> str:
         test = ElementTree.SubElement(
             suite, "testcase", classname=f"kvcheck.{report.target}", name=result.name, time=f"{result.seconds:.3f}"
         )
-        if entries := [entry for entry in all_entries if result.name in entry.rows]:
+        if faults := [fault for fault in all_faults if result.name in fault.rows]:
             first = result.findings[0].failure
             failure = ElementTree.SubElement(test, "failure", type=str(first.kind), message=first.message)
-            failure.text = "\n\n".join(describe_entry(entry, report) for entry in entries)
-        elif result.verdict is Conclusion.INCONCLUSIVE:
+            failure.text = "\n\n".join(describe_fault(fault, report) for fault in faults)
+        elif result.verdict is Verdict.INCONCLUSIVE:
             ElementTree.SubElement(test, "error", type="inconclusive", message=describe_doubt(result))
-        elif result.verdict is Conclusion.SKIPPED:
+        elif result.verdict is Verdict.SKIPPED:
             ElementTree.SubElement(test, "skipped", message=describe_doubt(result))
     notes = (*describe_scope(report), *describe_comparison(report), *describe_known(report), *describe_quirks(report))
     ElementTree.SubElement(suite, "system-out").text = "\n".join(notes)

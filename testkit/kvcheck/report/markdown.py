@@ -7,7 +7,7 @@ from kvcheck.errors import printable
 from kvcheck.report.contents import Report
 from kvcheck.report.text import (
     describe_comparison,
-    describe_entry,
+    describe_fault,
     describe_known,
     describe_scope,
     describe_verdict,
@@ -21,9 +21,9 @@ def as_markdown(report: Report) -> str:
     header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in table_of(report))
     table = "\n".join((header, "|---" * len(table_of(report)[0]) + "|", *rows))
     parts = [f"## kvcheck: {escaped(describe_verdict(report))}"]
-    for number, entry in enumerate(report.entries, 1):
-        heading = f"{number}. {title(entry.finding)}, in {listed(entry.rows)}"
-        parts += [f"### {escaped(heading)}", _folded("Steps and commands", fenced(describe_entry(entry, report)))]
+    for number, fault in enumerate(report.faults, 1):
+        heading = f"{number}. {title(fault.finding)}, in {listed(fault.rows)}"
+        parts += [f"### {escaped(heading)}", _folded("Steps and commands", fenced(describe_fault(fault, report)))]
     parts += [_bullets(describe_comparison(report)), _folded("Every row", table) if report.is_wide else table]
     parts += [_folded("What was checked", _bullets((*describe_scope(report), *describe_known(report))))]
     return printable("\n\n".join(filter(None, parts)) + "\n")

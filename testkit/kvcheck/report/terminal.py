@@ -18,7 +18,7 @@ from kvcheck.report.columns import aligned
 from kvcheck.report.contents import Report
 from kvcheck.report.text import (
     describe_comparison,
-    describe_entry,
+    describe_fault,
     describe_known,
     describe_quirks,
     describe_scope,
@@ -55,7 +55,7 @@ def print_report(console: Console, report: Report, *, with_states: bool = True) 
         for line in lines:
             console.out(printable(line))
 
-    show(f"\n{number}. {describe_entry(entry, report)}" for number, entry in enumerate(report.entries, 1))
+    show(f"\n{number}. {describe_fault(fault, report)}" for number, fault in enumerate(report.faults, 1))
     show(("", *describe_comparison(report)) if report.baseline else ())
     if with_states:
         console.print(_states(report))

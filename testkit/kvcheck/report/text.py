@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.compact import repeats
-from kvcheck.cases.outcome import Outcome, Status
+from kvcheck.cases.outcome import Occasion, Outcome, Status
 from kvcheck.cases.picture import Picture
+from kvcheck.checks.logits import NEAR_TIE
 from kvcheck.findings.finding import Finding
 from kvcheck.oracle.choice import OracleKind
-from kvcheck.report.contents import Commands, Entry, Report
-from kvcheck.search.results import Conclusion, Doubt, Result
+from kvcheck.report.contents import Commands, Fault, Report
+from kvcheck.search.results import Doubt, Fate, Result, Verdict
 
 _WIDEST = 64
 _MOST_DETAILS = 24
@@ -46,16 +47,22 @@ def describe_steps(outcome: Outcome) -> list[str]:
 
 
 def headline(finding: Finding) -> str:
-    return f"{'flaky ' * finding.flaky}{finding.failure.kind} in {describe_setup(finding.case)}"
+    return f"{_how(finding)} in {describe_setup(finding.case)}"
+
+
+def _how(finding: Finding) -> str:
+    return f"flaky {finding.failure.kind}" if finding.flaky else str(finding.failure.kind)
 
 
 def title(finding: Finding) -> str:
     """What a fault needs, whatever the architecture."""
-    pattern = finding.pattern
-    ops, needs = ", ".join(dict.fromkeys(pattern.ops)), [f"{key}={value}" for key, value in pattern.when.items()]
-    batching = f" in {pattern.batching} work" * bool(pattern.batching)
-    what = f"{'flaky ' * finding.flaky}{finding.failure.kind}{f' after {ops}' * bool(ops)}{batching}"
-    return what + f", with {', '.join(needs)}" * bool(needs)
+    pattern, words = finding.pattern, _how(finding)
+    if pattern.ops:
+        words += f" after {', '.join(dict.fromkeys(pattern.ops))}"
+    if pattern.batching:
+        words += f" in {pattern.batching} work"
+    needs = ", ".join(f"{key}={value}" for key, value in pattern.when.items())
+    return f"{words}, with {needs}" if needs else words
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
@@ -89,7 +96,7 @@ def describe_replays(finding: Finding) -> str:
     n_failed, n = finding.replays
     if not n:
         return "The run ended before it was shrunk and replayed."
-    blame = " An earlier case may have corrupted the process." * finding.failure.flaky
+    blame = " An earlier case may have corrupted the process." if finding.failure.flaky else ""
     return f"It failed in {n_failed} of {n} replays.{blame}"
 
 
@@ -114,42 +121,48 @@ def describe_commands(commands: Commands) -> list[str]:
     return [f"{name}: {text}" for name, text in named if text]
 
 
-def describe_entry(entry: Entry, report: Report) -> str:
-    rows = entry.rows[1:] if entry.finding.row == entry.finding.case.arch else entry.rows
-    where = f"{'also in' if rows != entry.rows else 'in'}: {listed(rows)}" * bool(rows)
-    lines = (describe_failure(entry.finding), describe_baseline(entry.finding, report.baseline), where)
-    return "\n".join(filter(None, (*lines, *describe_commands(entry.commands))))
+def describe_fault(fault: Fault, report: Report) -> str:
+    rows = fault.rows[1:] if fault.finding.row == fault.finding.case.arch else fault.rows
+    where = f"{'also in' if rows != fault.rows else 'in'}: {listed(rows)}" if rows else ""
+    lines = (describe_failure(fault.finding), describe_baseline(fault.finding, report.baseline), where)
+    return "\n".join(filter(None, (*lines, *describe_commands(fault.commands))))
 
 
-def describe_comparison(report: Report) -> list[str]:
+def describe_comparison(report: Report) -> Iterator[str]:
     """A line for each fault that is not new."""
-    entries = [(name, entry) for name, entries in report.comparison.items() for entry in entries]
-    return [
-        f"{name}: {title(entry.finding)}, in {listed(entry.rows)}" + f" ({words})" * bool(words)
-        for name, entry in entries
-        for words in [entry.finding.pattern.message.rpartition(": ")[2].replace("*", "…")]
-    ]
+    for name, faults in report.comparison.items():
+        for fault in faults:
+            line = f"{name}: {title(fault.finding)}, in {listed(fault.rows)}"
+            words = fault.finding.pattern.message.rpartition(": ")[2].replace("*", "…")
+            yield f"{line} ({words})" if words else line
 
 
 def describe_verdict(report: Report) -> str:
     """The whole run in one line."""
-    verdicts, n = Counter(result.verdict for result in report.results), len(report.entries)
-    rows = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in Conclusion if verdicts[verdict])
+    verdicts, n = Counter(result.verdict for result in report.results), len(report.faults)
+    rows = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in Verdict if verdicts[verdict])
     counts = [f"{n} new", *(f"{len(e)} {name}" for name, e in report.comparison.items() if e or name != "unclear")]
-    found = f"{', '.join(counts)} against {report.baseline}" if report.baseline else f"{n} finding{'s' * (n != 1)}"
+    found = (
+        f"{', '.join(counts)} against {report.baseline}"
+        if report.baseline
+        else f"{n} {'finding' if n == 1 else 'findings'}"
+    )
     is_open = report.interrupted and not n
     return f"{'interrupted' if is_open else report.verdict}: {found}; {report.row_heading}s: {rows}"
 
 
 def table_of(report: Report) -> list[tuple[str, ...]]:
     """A heading, and a row for each result."""
-    entries = list(enumerate(report.entries, 1))
+    faults = list(enumerate(report.faults, 1))
     rows: list[tuple[str, ...]] = [
         (report.row_heading, "memory", "operations checked", "worst error / tolerance", "verdict", "findings")
     ]
     for result in report.results:
-        found = ", ".join(str(number) for number, entry in entries if result.name in entry.rows)
-        notes = (found, f"{len(result.fixed)} fixed" * bool(result.fixed), f"{len(result.old)} old" * bool(result.old))
+        found = ", ".join(str(number) for number, fault in faults if result.name in fault.rows)
+        notes = (
+            found,
+            *(f"{len(each)} {name}" for name, each in (("fixed", result.fixed), ("old", result.old)) if each),
+        )
         cells = (result.name, result.memory or "-", f"{result.tally.n_ops:,}", worst_error(result), result.verdict)
         rows.append((*cells, "; ".join(filter(None, notes))))
     return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
@@ -157,11 +170,11 @@ def table_of(report: Report) -> list[tuple[str, ...]]:
 
 def describe_replay(report: Report, case: Case, outcome: Outcome) -> str:
     """Of a single case, as it was given."""
-    [result], lines = report.results, [describe_entry(entry, report) for entry in report.entries]
+    [result], lines = report.results, [describe_fault(fault, report) for fault in report.faults]
     if not lines:
         lines = [describe_setup(case), *describe_steps(outcome), outcome.failure.message if outcome.failure else ""]
     lines += [*describe_comparison(report), *describe_known(report), *describe_scope(report)]
-    if result.verdict is Conclusion.PASSED:
+    if result.verdict is Verdict.PASSED:
         lines += [f"passed: {result.tally.n_ops} operations with the probes; error / tolerance {worst_error(result)}"]
     return "\n".join(filter(None, lines))
 
@@ -180,31 +193,51 @@ def describe_known(report: Report) -> list[str]:
 
 def describe_doubt(result: Result) -> str:
     """Why it has no verdict, or nothing if it has one."""
-    if result.verdict is Conclusion.SKIPPED:
+    if result.verdict is Verdict.SKIPPED:
         return next(iter(result.unsupported))
     match None if result.findings else result.doubt:
         case Doubt.TROUBLE:
             return result.trouble
         case Doubt.UNCLEAR:
             return "a failure comes too rarely to say whether the baseline has it"
-        case Doubt.LOST:
-            return (
-                f"only the baseline can run {result.n_lost} of {result.n_cases} cases: {next(iter(result.unsupported))}"
-            )
+        case Doubt.ABANDONED:
+            call = min(result.abandoned.keys() & result.untried)
+            return f"the target gave up every case at its first {call}. If it lacks that, leave it out of its ops"
+        case Doubt.STALLS:
+            return f"{result.n_stalls} cases got no answer in time, and none of them twice. Raise --timeout"
+        case Doubt.UNJUDGED:
+            return _unjudged(result, *result.lapses[0])
+        case Doubt.TOO_WIDE:
+            entry = max(result.too_wide, key=result.known.__getitem__)
+            return f"known finding {entry.number} would excuse another fault too, so narrow it: {entry.reason}"
+        case Doubt.CONTROL_PASSED:
+            control = result.controls_that_were(Fate.PASSED)[0]
+            return f"a control passed, so this run cannot see {control}. See that the logits come from the cache"
+        case Doubt.NONE_CAUGHT:
+            if result.controls_that_were(Fate.BLUNT):
+                return "no control was caught, as rounding hides them all. Try --set cache_type=f32"
+            if result.controls_that_were(Fate.HIDDEN) or result.controls_that_were(Fate.OLD):
+                return "no control was caught, as a known or old fault hides them all. That one has to be fixed first"
+            return "no control could be run in these cases. Try more --examples"
         case Doubt.MOST_UNCHECKED:
             reason = "".join(f" ({reason})" for reason, _ in result.unsupported.most_common(1))
             skipped = f"{result.unsupported.total()} were skipped{reason}"
-            return (
-                f"of {result.n_cases} cases, {skipped} and {result.n_excused} ended in a known finding"
-                + " or an old one" * bool(result.old)
-            )
+            excuse = "a known finding or an old one" if result.old else "a known finding"
+            return f"of {result.n_cases} cases, {skipped} and {result.n_excused} ended in {excuse}"
         case Doubt.NOT_SENT:
             return f"step {', '.join(map(str, result.not_sent or ()))} was not sent"
         case Doubt.NOT_REACHED:
-            return f"there were no {', '.join(state for state in result.essential if not result.reached.get(state, 1))}"
+            states = ", ".join(state for state in result.essential if not result.reached.get(state, 1))
+            return f"there were no {states} that could be judged"
         case Doubt.NOTHING:
             return "no logits were compared" if result.tally.n_ops else "no operation was checked"
     return ""
+
+
+def _unjudged(result: Result, check: str, why: str = "") -> str:
+    counts = Counter({each.obstacle: n for each, n in result.checks.items() if each.check == check})
+    total, judged = counts.total(), counts.pop("", 0)
+    return f"the check of {check} judged {judged:,} of {total:,}, as {why or counts.most_common(1)[0][0]}"
 
 
 def describe_oracle(result: Result) -> str:
@@ -214,25 +247,28 @@ def describe_oracle(result: Result) -> str:
         return "the exact oracle" if result.oracle is OracleKind.EXACT else "self-replay, which is weaker"
     settings = " or ".join(dict.fromkeys(name for names in result.other_arithmetic for name in names))
     n = result.other_arithmetic.total()
-    why = "as the target's arithmetic differs" + f" with {settings}" * bool(settings)
-    return f"self-replay in {n} of {result.n_cases} cases, {why}" + "; else by the exact oracle" * (n < result.n_cases)
+    words = f"self-replay in {n} of {result.n_cases} cases, as the target's arithmetic differs"
+    if settings:
+        words += f" with {settings}"
+    return f"{words}; else by the exact oracle" if n < result.n_cases else words
 
 
-def describe_scope(report: Report) -> list[str]:
+def describe_scope(report: Report) -> Iterator[str]:
     """What was checked, and what was not or less strictly. Architectures with the same remark share its line."""
     remarks: dict[str, list[str]] = {}
     for result in report.results:
         for remark in _remarks(result, report):
             remarks.setdefault(remark, []).append(result.name)
-    against, seed = f" against {report.baseline}" * bool(report.baseline), f", seed {report.seed}"
-    lines = [f"{report.target} {report.version}{against}{seed * (report.seed is not None)}"]
-    lines += [f"{listed(archs)}: {remark}" for remark, archs in remarks.items()]
-    lines += [f"never tried: {', '.join(report.untried)}"] * bool(report.untried)
-    return lines + ["interrupted: these are the results so far"] * report.interrupted
+    yield report.subject if report.seed is None else f"{report.subject}, seed {report.seed}"
+    yield from (f"{listed(archs)}: {remark}" for remark, archs in remarks.items())
+    if report.untried:
+        yield f"never tried: {', '.join(report.untried)}"
+    if report.interrupted:
+        yield "interrupted: these are the results so far"
 
 
 def _remarks(result: Result, report: Report) -> Iterator[str]:
-    if result.verdict in (Conclusion.INCONCLUSIVE, Conclusion.SKIPPED) or result.trouble:
+    if result.verdict in (Verdict.INCONCLUSIVE, Verdict.SKIPPED) or result.trouble:
         why = result.trouble or describe_doubt(result)
         yield f"{'cut short' if result.findings else result.verdict}: {why}"
     if result.n_unopened == result.n_cases:
@@ -240,13 +276,26 @@ def _remarks(result: Result, report: Report) -> Iterator[str]:
     yield f"judged by {describe_oracle(result)}"
     yield from (f"{count} cases skipped: {reason}" for reason, count in result.unsupported.items())
     if result.tally.n_near_ties:
-        yield f"{result.tally.n_near_ties} rows of logits skipped: a choice of experts or keys nearly tied"
+        yield f"{result.tally.n_near_ties} rows of logits skipped: {NEAR_TIE}"
     yield from (f"{cache} is too blunt to show {', or '.join(faults)}" for cache, faults in result.blunt.items())
-    if not report.is_wide and result.not_sent is None:
-        own = [each for each in result.untried if each not in report.untried]
-        yield from [f"never tried {', '.join(own)}"] * bool(own)
+    hidden = result.controls_that_were(Fate.HIDDEN) + result.controls_that_were(Fate.OLD)
+    if hidden := [control for control in hidden if control not in result.controls_that_were(Fate.CAUGHT)]:
+        yield f"a fault that is there already would hide {', or '.join(dict.fromkeys(hidden))}"
+    obstacles = {each.obstacle for each in +result.checks if each.check == "logits"}
+    if obstacles - {"", NEAR_TIE} and not result.lapses:
+        yield _unjudged(result, "logits")
+    if not result.checks[Occasion("window")]:
+        yield from (f"the window was not checked: {each.obstacle}" for each in +result.checks if each.check == "window")
+    for name, length in result.thresholds.items() if result.not_sent is None else ():
+        if result.tally.extremes.length <= length:
+            yield f"{name} never acted, and so was not checked: no sequence had more than {length:,} tokens"
+    if result.n_stalls:
+        yield f"{result.n_stalls} of the cases stalled once, and ended when run again"
+    own = [] if report.is_wide else [each for each in result.untried if each not in report.untried]
+    if own and result.not_sent is None:
+        yield f"never tried {', '.join(own)}"
 
 
 def describe_quirks(report: Report) -> list[str]:
     how = "tried" if report.strict else "avoided (--strict tries them)"
-    return [f"quirks {how}: {'; '.join(report.quirks)}"] * bool(report.quirks)
+    return [f"quirks {how}: {'; '.join(report.quirks)}"] if report.quirks else []

@@ -1,29 +1,31 @@
 """Telling a new fault from an old one, by running its case on another build of the same engine."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Kind, Outcome, Status
+from kvcheck.cases.outcome import Failure, Outcome, Status
+from kvcheck.checks.support import LOST_SUPPORT
 from kvcheck.errors import UsageError
 from kvcheck.findings.finding import Finding, Standing
-from kvcheck.findings.patterns import SILENT
+from kvcheck.findings.patterns import are_silent
 from kvcheck.levels import level_of
-from kvcheck.targets.choice import TargetChoice
-from kvcheck.targets.protocol import Target
-from kvcheck.targets.serving.protocol import ServingTarget
-from kvcheck.targets.setup import suited
+from kvcheck.protocols.declarations import AnyTarget
+from kvcheck.protocols.setup import suited
+from kvcheck.registry.choice import TargetChoice
 from kvcheck.workers.pool import Pool
 from kvengine import EngineError
 
+_FAR_LARGER = 10
+"""A fault that both builds have gives errors within this factor of each other."""
 _FLAKY_RUNS = 20
 _FLAKY_FAILURES = 4
 """A flaky fault is new if it comes in this many of those runs, and in none of as many on the baseline."""
 
 
 @contextlib.contextmanager
-def baseline_pool(target: Target | ServingTarget | TargetChoice | None, timeout: float) -> Iterator[Pool | None]:
+def baseline_pool(target: AnyTarget | TargetChoice | None, timeout: float) -> Iterator[Pool | None]:
     """It raises at once if the baseline cannot be loaded, which would else make every fault look new."""
     with contextlib.ExitStack() as stack:
         pool = None
@@ -36,25 +38,31 @@ def baseline_pool(target: Target | ServingTarget | TargetChoice | None, timeout:
         yield pool
 
 
+def within_reach(case: Case, target: AnyTarget) -> Case:
+    """Without the options that the target does not have."""
+    options = type(case.context)
+    names = level_of(target).options_of(target, suited(replace(case, context=options()), target))
+    return replace(case, context=options(**{k: value for k, value in case.context.changed().items() if k in names}))
+
+
 class Baseline:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
+        self.lost_calls: Collection[str] = ()
+        """Those that it has, and the new build has not."""
         self._last: tuple[Case, Outcome] | None = None
 
     def run(self, case: Case, *, stepwise: bool = False) -> Outcome:
-        """Without the options that the baseline does not have."""
-        target, options = self.pool.target, type(case.context)
+        """Without the options that the baseline does not have. A control stands for a fault of the new build."""
+        target = self.pool.target
         try:
-            (plain := suited(replace(case, context=options()), target)).build_model()
-            names = level_of(target).options_of(target, plain)
-            kept = {name: value for name, value in case.context.changed().items() if name in names}
-            return self.pool.run(replace(case, context=options(**kept)), explain=stepwise)
+            return self.pool.run(replace(within_reach(case, target), control=None), explain=stepwise)
         except EngineError as error:
             return Outcome(unsupported=str(error))
         except UsageError as error:
             raise UsageError(f"in {target.name} {self.pool.version}: {error}") from None
 
-    def _beside(self, case: Case, outcome: Outcome, *, again: bool = False) -> Outcome:
+    def beside(self, case: Case, outcome: Outcome, *, again: bool = False) -> Outcome:
         """Logits are judged in bulk, so a crash of the baseline alone may hide the same fault at an earlier step."""
         if again or self._last is None or self._last[0] is not case:
             other = self.run(case)
@@ -63,10 +71,48 @@ class Baseline:
             self._last = case, other
         return self._last[1]
 
+    def with_losses(self, case: Case, outcome: Outcome) -> Outcome:
+        """What the new build cannot run is a failure, if the baseline passes it."""
+        unsent = [
+            i
+            for i, step in enumerate(outcome.steps)
+            if step.status is Status.NOT_SENT and step.op.name in self.lost_calls
+        ]
+        if outcome.failure or outcome.instead or not (unsent or (outcome.unsupported and not outcome.steps)):
+            return outcome
+        other = self.beside(case, outcome)
+        if other.failure or other.unsupported or within_reach(case, self.pool.target) != case:
+            return outcome
+        if outcome.unsupported:
+            return Outcome(failure=Failure(LOST_SUPPORT, outcome.unsupported))
+        step = outcome.steps[unsent[0]]
+        if other.steps[unsent[0]].status is not Status.ACCEPTED:
+            return outcome
+        steps = (*outcome.steps[: unsent[0]], replace(step, status=Status.FAILED))
+        return Outcome(steps, Failure(LOST_SUPPORT, step.note))
+
+    def sharpened(self, case: Case, outcome: Outcome, run: Callable[[Case], Outcome]) -> tuple[Case, Outcome]:
+        """Without the excuses that the baseline takes away: other arithmetic, and a far smaller fault of its own."""
+        if outcome.other_arithmetic is not None:
+            other = self.beside(case, outcome)
+            if other.other_arithmetic is None and not other.failure and other.tally.n_decodes:
+                case = replace(case, exact=True)
+                outcome = run(case)
+        eased, result = case, outcome
+        while result.failure and result.failure.ratio:
+            old = self.beside(eased, result).failure
+            if old is None and self.standing(eased, result) is Standing.NEW:
+                return eased, result
+            if old is None or not old.ratio or _FAR_LARGER * (old.error or 0) > 1:
+                break
+            eased = replace(eased, leniency=eased.leniency * old.ratio * _FAR_LARGER)
+            result = run(eased)
+        return case, outcome
+
     def standing(self, case: Case, outcome: Outcome) -> Standing:
         """Of a failure. It is unclear if the baseline does not get as far as the failing step."""
         assert outcome.failure is not None
-        other = self._beside(case, outcome)
+        other = self.beside(case, outcome)
         if other.failure and len(other.steps) <= len(outcome.steps):
             return (
                 Standing.OLD if len(other.steps) == len(outcome.steps) and _alike(outcome, other) else Standing.UNCLEAR
@@ -77,30 +123,30 @@ class Baseline:
         """With its standing, once it is shrunk and has been replayed. `run` runs a case on the build under test."""
         case, outcome, flaky = finding.case, finding.outcome, finding.flaky
         for _ in range(_FLAKY_RUNS if flaky else finding.replays[1]):
-            other = self._beside(case, outcome, again=True)
+            other = self.beside(case, outcome, again=True)
             if _nearly_fails(outcome, other) or (other.failure and (flaky or _alike(outcome, other))):
                 return replace(finding, standing=Standing.OLD)
         if flaky and sum(run(case).failure is not None for _ in range(_FLAKY_RUNS)) < _FLAKY_FAILURES:
             return replace(finding, standing=Standing.UNCLEAR)
-        other = self._beside(case, outcome)
+        other = self.beside(case, outcome)
         other = replace(other, steps=(), unsupported=other.unsupported or _step_left_out(outcome, other))
         return replace(finding, standing=Standing.NEW, in_baseline=other)
 
 
 def _is_fatal(outcome: Outcome) -> bool:
-    return outcome.failure is not None and outcome.failure.kind in (Kind.CRASH, Kind.HANG)
+    return outcome.failure is not None and outcome.failure.kind.is_fatal
 
 
 def _alike(one: Outcome, other: Outcome) -> bool:
     """One fault can show as either silent kind, but then at the same step."""
     kinds = {each.failure.kind for each in (one, other) if each.failure}
-    return len(kinds) == 1 or (kinds <= SILENT and len(one.steps) == len(other.steps))
+    return len(kinds) == 1 or (are_silent(kinds) and len(one.steps) == len(other.steps))
 
 
 def _nearly_fails(outcome: Outcome, other: Outcome) -> bool:
     """A small fault that both builds have can fall on either side of the tolerance."""
-    error = outcome.failure.error if outcome.failure else None
-    return not other.failure and error is not None and other.tally.error > error / 2
+    ratio = outcome.failure.ratio if outcome.failure else 0
+    return not other.failure and other.tally.ratio > ratio / 2 > 0
 
 
 def _step_left_out(outcome: Outcome, other: Outcome) -> str | None:

@@ -1,24 +1,33 @@
 """The search on one architecture: draw cases, run them, and keep count."""
 
-import dataclasses
 import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Kind, Outcome, Status
+from kvcheck.cases.outcome import Occasion, Outcome, Status
+from kvcheck.checks.returns import HANG
+from kvcheck.checks.window import WRONG_WINDOW, WindowEdge
+from kvcheck.errors import UsageError
 from kvcheck.findings.known import Known
 from kvcheck.generate.recipe import Recipe
-from kvcheck.levels import level_of
+from kvcheck.levels import Survey, level_of
+from kvcheck.models.protocol import thresholds_of
 from kvcheck.oracle.choice import OracleKind, exact_model
+from kvcheck.protocols.setup import suited
+from kvcheck.running.influence import with_one_layer
+from kvcheck.running.states import USUAL_EVENTS, RareState, State
 from kvcheck.search.baseline import Baseline
+from kvcheck.search.controls import Controls
+from kvcheck.search.dropped import only_in_baseline
 from kvcheck.search.options import SearchOptions
 from kvcheck.search.results import Result
 from kvcheck.search.triage import Triage
-from kvcheck.targets.setup import suited
 from kvcheck.workers.messages import DrawAndRun
 from kvcheck.workers.pool import Pool
+from kvengine.ext import unknown
 
 _MOST_UNOPENED = 30
 _MOST_HANGS = 3
@@ -43,22 +52,26 @@ class Search:
         """
         self._pool, self._recipe, self._level = pool, recipe, level_of(pool.target)
         self._options = options.for_target(pool.target)
-        self.result = result = result or Result.blank(recipe.arch)
+        self.result = result = result or Result(recipe.arch)
         survey = self._level.survey(pool.target, recipe)
         model = survey.blank.build_model()
         if not result.n_cases:
-            exact = exact_model(dataclasses.replace(survey.blank, self_replay=recipe.self_replay))
+            exact = exact_model(replace(survey.blank, self_replay=recipe.self_replay))
             values = (_setting(name, value) for name, values in survey.options.items() for value in values)
             result.arch, result.memory, result.quirks = model.arch, model.memory_spec.kind, survey.quirks
             result.oracle = survey.oracle or (OracleKind.EXACT if exact else OracleKind.SELF_REPLAY)
             result.reached, result.essential = dict.fromkeys(survey.states, 0), survey.essential
             result.untried = [*survey.calls, *dict.fromkeys(values)]
+            result.thresholds = thresholds_of(model)
         result.target = pool.target.name, pool.version
         self._known = [entry for entry in known if entry.is_for(pool.target, model.arch)]
+        _require_states(self._known, survey)
+        self._survey, self._has_probed_window = survey, bool(result.checks[Occasion(WindowEdge.name)])
         self._baseline, fixed = Baseline(baseline) if baseline else None, {*survey.blank.model, *recipe.fixed}
         self._triage = Triage(pool, result, fixed, rates_apply=recipe.is_usual, baseline=self._baseline, peers=peers)
+        self._controls = Controls(pool, self._triage, result, survey.blank, recipe.fixed)
         # What is fixed is what would be new, if the two builds changed places.
-        mirror = Result(result.arch, "", result.oracle, {}, findings=result.fixed, name=result.name)
+        mirror = Result(result.arch, oracle=result.oracle, findings=result.fixed, name=result.name)
         self._fixes = baseline and Triage(baseline, mirror, fixed, baseline=Baseline(pool), peers=peers)
 
     def steps(self, until: int | None = None) -> Generator[None, None, None]:
@@ -69,8 +82,15 @@ class Search:
         if self.is_over:
             return
         self._confirm_known()
+        self.result.controls = self.result.controls or {}
+        if self._baseline and not self.result.n_cases:
+            for case in only_in_baseline(self._pool.target, self._baseline, self._recipe, options.seed):
+                self._triage.follow_up(case, self._pool.run(case))
         for case, outcome in self._pool.run_all(jobs):
             self._take(case, outcome)
+            if not outcome.unsupported and not self.result.findings:
+                self._controls.try_beside(case)
+                self._probe_window(outcome)
             yield
             if self.is_over:
                 return
@@ -81,7 +101,7 @@ class Search:
         return (
             len(result.findings) >= self._options.max_findings
             or result.n_unopened == result.n_cases >= _MOST_UNOPENED
-            or sum(each.n_cases for each in result.listed if each.failure.kind is Kind.HANG) >= _MOST_HANGS
+            or sum(each.n_cases for each in result.listed if each.failure.kind is HANG) >= _MOST_HANGS
             or bool(result.trouble)
         )
 
@@ -95,8 +115,18 @@ class Search:
         self._take(suited(case, self._pool.target), outcome, as_it_is=True)
         return outcome
 
-    def measure_bluntness(self) -> None:
-        self.result.blunt = self._level.hidden_faults(self._pool.target, self.result.arch, self._recipe.fixed)
+    def _probe_window(self, outcome: Outcome) -> None:
+        """Once, as soon as self-replay has judged a case."""
+        is_by_self_replay = self.result.oracle is OracleKind.SELF_REPLAY or outcome.other_arithmetic is not None
+        if self._has_probed_window or not is_by_self_replay:
+            return
+        self._has_probed_window = True
+        plain = replace(self._survey.blank, ops=(self._level.simplest,), self_replay=True)
+        if "n_layer" not in self._recipe.fixed and (case := with_one_layer(plain)):
+            probed = self._pool.run(case)
+            if probed.failure and probed.failure.kind is WRONG_WINDOW:  # no other failure of so odd a model counts
+                self._triage.follow_up(case, probed)
+            self.result.checks.update({each: n for each, n in probed.checks.items() if each.check == WindowEdge.name})
 
     def _confirm_known(self) -> None:
         result, outcomes = self.result, {entry: entry.case and self._pool.run_once(entry.case) for entry in self._known}
@@ -105,20 +135,25 @@ class Search:
 
     def _take(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> None:
         result = self.result
+        if outcome.failure and outcome.failure.kind is HANG:  # it counts only if it comes again
+            outcome = self._pool.run(case)
+            result.n_stalls += not (outcome.failure and outcome.failure.kind is HANG)
         if outcome.instead:  # the fault, if it comes again, is that other case's
             self._triage.follow_up(outcome.instead, self._pool.run(outcome.instead))
         if outcome.sent:
             options = self._level.options_of(self._pool.target, case).items()
-            tried = {*(step.op.name for step in outcome.sent), *itertools.starmap(_setting, options)}
+            done = [step for step in outcome.sent if step.status is not Status.FAILED or outcome.failure]
+            result.abandoned += Counter(step.op.name for step in outcome.sent[len(done) :])
+            tried = {*(step.op.name for step in done), *itertools.starmap(_setting, options)}
             result.untried = [each for each in result.untried if each not in tried]
         case, outcome = self._triage.follow_up(case, outcome, as_it_is=as_it_is)
         if self._baseline and self._fixes and not outcome.failure:
-            other = self._baseline.run(case)
-            result.n_lost += bool(outcome.unsupported and not other.unsupported)
+            other = self._baseline.beside(case, outcome)
             if other.failure and not outcome.unsupported:
                 self._fixes.note_fix(suited(case, self._baseline.pool.target), other, as_it_is=as_it_is)
         result.n_cases += 1
-        result.tally += dataclasses.replace(outcome.tally, error=0, tolerance=0) if outcome.failure else outcome.tally
+        result.checks += outcome.checks
+        result.tally += replace(outcome.tally, error=0, tolerance=0) if outcome.failure else outcome.tally
         for state in outcome.reached & result.reached.keys():
             result.reached[state] += outcome.counts.get(state, 1)
         if outcome.unsupported:
@@ -133,6 +168,14 @@ def replay_into(
 ) -> Outcome:
     recipe = Recipe(case.arch, case.model, self_replay=case.self_replay)
     return Search(pool, recipe, SearchOptions(), known, baseline=baseline, result=result).replay(case)
+
+
+def _require_states(known: Sequence[Known], survey: Survey) -> None:
+    """A server names its own, so only now can they be told from slips."""
+    states = {*survey.states, *(RareState if survey.essential else State)}
+    for entry in known:
+        for state in entry.pattern.reached - states - USUAL_EVENTS:
+            raise UsageError(f"known finding {entry.number}: {unknown('state', state, states)}")
 
 
 def _setting(name: str, value: object) -> str:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from kvcheck.errors import UsageError
+from kvcheck.protocols.declarations import EXAMPLES, declared
 
-EXAMPLES = 100
+MOST_SHARDS = 999_999
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,17 +22,19 @@ class SearchOptions:
         for name in ("examples", "seconds", "max_findings"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise UsageError(f"{name} must be more than 0, not {value}")
-        if not 1 <= self.shard[0] <= self.shard[1]:
-            raise UsageError(f"there is no shard {self.shard[0]} of {self.shard[1]}; they count from 1")
+        if not 1 <= self.shard[0] <= self.shard[1] <= MOST_SHARDS:
+            raise UsageError(
+                f"there is no shard {self.shard[0]} of {self.shard[1]}; they count from 1 to {MOST_SHARDS:,}"
+            )
 
     def for_target(self, target: object) -> "SearchOptions":
         """A slow target has a default number of cases of its own."""
-        return self if self.examples or self.seconds else replace(self, examples=getattr(target, "examples", None))
+        return self if self.examples or self.seconds else replace(self, examples=declared(target).examples)
 
     @staticmethod
     def first_pass(target: object) -> int:
         """How many cases each architecture gets, before any gets more."""
-        return max(getattr(target, "examples", EXAMPLES) // 10, 3)
+        return max(declared(target).examples // 10, 3)
 
     @property
     def limit(self) -> int | None:

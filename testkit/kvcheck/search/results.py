@@ -1,19 +1,25 @@
 """What a search has checked and found."""
 
-import dataclasses
 import enum
+import operator
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
 
-from kvcheck.cases.outcome import Tally
+from kvcheck.cases.control import Control
+from kvcheck.cases.outcome import Occasion, Tally
+from kvcheck.checks import CHECKS
 from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known
-from kvcheck.findings.patterns import SILENT
+from kvcheck.findings.patterns import are_silent
 from kvcheck.oracle.choice import OracleKind
 
+T = TypeVar("T")
+_MOST_STALLS = 2
 
-class Conclusion(enum.StrEnum):
+
+class Verdict(enum.StrEnum):
     PASSED = "passed"
     FAILED = "failed"
     INCONCLUSIVE = "inconclusive"
@@ -28,45 +34,124 @@ class Doubt(enum.Enum):
     NOT_SENT = enum.auto()
     NOT_REACHED = enum.auto()
     TROUBLE = enum.auto()
-    LOST = enum.auto()
     UNCLEAR = enum.auto()
+    UNJUDGED = enum.auto()
+    ABANDONED = enum.auto()
+    STALLS = enum.auto()
+    TOO_WIDE = enum.auto()
+    CONTROL_PASSED = enum.auto()
+    NONE_CAUGHT = enum.auto()
+
+
+class Fate(enum.StrEnum):
+    """How a control came out. Of two tries, the one that is listed first stands."""
+
+    KNOWN = "known"
+    """An entry that asks for no particular options excuses it."""
+    CAUGHT = "caught"
+    PASSED = "passed"
+    BLUNT = "under the tolerance"
+    OLD = "old"
+    """Only the baseline fails without the control too, and would excuse it."""
+    HIDDEN = "hidden"
+    """The case fails without the control too."""
+
+
+Fates = dict[str, dict[Control, Fate]]
+"""By cache type."""
+
+
+def _joined_by(join: Callable[[Any, Any], Any], empty: Callable[[], T]) -> T:
+    """A field that starts `empty`, and to which each shard has something to add."""
+    return field(default_factory=empty, metadata={"join": join})
+
+
+def _summed(empty: Callable[[], T]) -> T:
+    return _joined_by(operator.add, empty)
+
+
+def _counts_together(ours: Mapping[T, int], theirs: Mapping[T, int]) -> Counter[T]:
+    """Unlike the sum of two counters, it keeps what neither has met."""
+    return Counter({key: ours.get(key, 0) + theirs.get(key, 0) for key in (*ours, *theirs)})
+
+
+def fates_together(ours: Fates | None, theirs: Fates | None) -> Fates | None:
+    if ours is None or theirs is None:
+        return ours or theirs
+    joined = {cache_type: dict(fates) for cache_type, fates in ours.items()}
+    for cache_type, fates in theirs.items():
+        for control, fate in fates.items():
+            earlier = joined.setdefault(cache_type, {}).get(control, fate)
+            joined[cache_type][control] = min(earlier, fate, key=list(Fate).index)
+    return joined
+
+
+def _each_once(ours: list[T], theirs: list[T]) -> list[T]:
+    return [*dict.fromkeys(ours + theirs)]
+
+
+def _findings_together(ours: Sequence[Finding], theirs: Sequence[Finding]) -> list[Finding]:
+    joined = list(ours)
+    for finding in theirs:
+        alike = [i for i, each in enumerate(ours) if shape_of(each) == shape_of(finding)]
+        same = [i for i in alike if ours[i].failure.cause == finding.failure.cause] or alike
+        if same:
+            joined[same[0]] = joined[same[0]].merged(finding)
+        else:
+            joined.append(finding)
+    return joined
 
 
 @dataclass
 class Result:
-    """Of the search on one architecture. It is filled in as the search goes, so an interrupt loses nothing."""
+    """Of the search on one architecture. It is filled in as the search goes, so an interrupt loses nothing.
+
+    JSON reports store these fields under their names, and `joined` follows what each says here.
+    """
 
     arch: str
-    memory: str
-    oracle: OracleKind
-    reached: dict[str, int]
+    memory: str = ""
+    """Its kind, once the search has started."""
+    oracle: OracleKind = OracleKind.EXACT
+    reached: dict[str, int] = _joined_by(_counts_together, dict)
     """How many cases reached each state that this memory can be in."""
     quirks: tuple[str, ...] = ()
     """The target's, which only a strict search tries."""
-    n_cases: int = 0
-    seconds: float = 0.0
-    tally: Tally = field(default_factory=Tally)
+    n_cases: int = _summed(int)
+    seconds: float = _summed(float)
+    tally: Tally = _summed(Tally)
     """The worst error is that of the cases which passed."""
-    findings: list[Finding] = field(default_factory=list)
-    known: Counter[Known] = field(default_factory=Counter)
+    checks: Counter[Occasion] = _summed(Counter)
+    findings: list[Finding] = _joined_by(_findings_together, list)
+    known: Counter[Known] = _joined_by(_counts_together, Counter)
     """The known findings that apply, and how many cases ran into each."""
     gone: list[Known] = field(default_factory=list)
     """The known findings whose own case now passes."""
-    blunt: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """By cache type: the smallest faults whose typical effect is under its tolerance. See `measure_bluntness`."""
-    unsupported: Counter[str] = field(default_factory=Counter)
+    controls: Fates | None = _joined_by(fates_together, lambda: None)
+    """None where none are run, as in a replay."""
+    blunt: dict[str, tuple[str, ...]] = _joined_by(operator.or_, dict)
+    """By cache type: the controls whose effect is under its tolerance."""
+    too_wide: list[Known] = _joined_by(_each_once, list)
+    """The known findings that excuse a control. One for particular options does no harm until a case meets it."""
+    thresholds: dict[str, int] = field(default_factory=dict)
+    """The model's mechanisms that act only on a sequence of more than so many tokens."""
+    abandoned: Counter[str] = _summed(Counter)
+    """The calls at which the target gave a case up as unsupported."""
+    n_stalls: int = _summed(int)
+    """The cases that hung, and did not when they were run again."""
+    unsupported: Counter[str] = _summed(Counter)
     """The cases that could not be run or judged, by reason."""
-    n_unopened: int = 0
+    n_unopened: int = _summed(int)
     """Those of them whose model or options the target lacks."""
-    n_excused: int = 0
+    n_excused: int = _summed(int)
     """The cases that ended in a known finding, with no way round it."""
-    too_common: list[Known] = field(default_factory=list)
+    too_common: list[Known] = _joined_by(_each_once, list)
     """The known findings that were met more often than their rate allows, and then excused no more."""
-    other_arithmetic: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    other_arithmetic: Counter[tuple[str, ...]] = _summed(Counter)
     """The cases that self-replay judged because the target computes the model differently, by the settings to blame."""
-    untried: list[str] = field(default_factory=list)
+    untried: list[str] = _joined_by(lambda ours, theirs: [each for each in ours if each in theirs], list)
     """The target's calls, and values of its options, that no case has used."""
-    essential: Collection[str] = ()
+    essential: tuple[str, ...] = ()
     """The states without which the search shows too little, where they can be reached."""
     target: tuple[str, str] = ("", "")
     """Its name and version."""
@@ -74,37 +159,39 @@ class Result:
     """For a replay: the numbers of the steps that did not reach the target."""
     name: str = ""
     """That of its row in a report: the architecture, or a model's or case's file."""
-    trouble: str = ""
+    trouble: str = _joined_by(lambda ours, theirs: ours or theirs, str)
     """The error that ended the search."""
-    old: list[Finding] = field(default_factory=list)
+    old: list[Finding] = _joined_by(_findings_together, list)
     """The faults that the baseline has too, or may have."""
-    fixed: list[Finding] = field(default_factory=list)
+    fixed: list[Finding] = _joined_by(_findings_together, list)
     """The faults that only the baseline has."""
-    n_lost: int = 0
-    """The cases that only the baseline could run."""
 
     def __post_init__(self) -> None:
         self.name = self.name or self.arch
 
-    @classmethod
-    def blank(cls, arch: str, name: str = "") -> "Result":
-        return cls(arch, "", OracleKind.EXACT, {}, name=name)
+    def joined(self, other: "Result") -> "Result":
+        """With another shard's. One that never started has tried nothing."""
+        if other.memory and not self.memory:
+            return other.joined(self)
+        other = other if other.memory else replace(other, untried=self.untried)
+        joins = {each.name: each.metadata["join"] for each in fields(self) if each.metadata}
+        return replace(self, **{name: join(getattr(self, name), getattr(other, name)) for name, join in joins.items()})
 
     def resumed(self) -> "Result":
         """To go on from. The case that was being shrunk, or met trouble, was not counted and will be run again."""
-        return dataclasses.replace(self, trouble="", findings=[each for each in self.findings if each.replays[1]])
+        return replace(self, trouble="", findings=[each for each in self.findings if each.replays[1]])
 
     @property
     def listed(self) -> list[Finding]:
         return [*self.findings, *self.old, *self.fixed]
 
     @property
-    def verdict(self) -> Conclusion:
+    def verdict(self) -> Verdict:
         if self.findings:
-            return Conclusion.FAILED
-        if self.n_cases and self.n_unopened == self.n_cases and not (self.n_lost or self.trouble):
-            return Conclusion.SKIPPED
-        return Conclusion.INCONCLUSIVE if self.doubt else Conclusion.PASSED
+            return Verdict.FAILED
+        if self.n_cases and self.n_unopened == self.n_cases and not self.trouble:
+            return Verdict.SKIPPED
+        return Verdict.INCONCLUSIVE if self.doubt else Verdict.PASSED
 
     @property
     def doubt(self) -> Doubt | None:
@@ -113,17 +200,43 @@ class Result:
             return Doubt.TROUBLE
         if any(each.standing is Standing.UNCLEAR for each in self.old):
             return Doubt.UNCLEAR
-        if 2 * self.n_lost > self.n_cases:
-            return Doubt.LOST
+        if self.n_stalls > _MOST_STALLS:
+            return Doubt.STALLS
         if 2 * (self.unsupported.total() + (0 if is_replay else self.n_excused)) > self.n_cases:
             return Doubt.MOST_UNCHECKED
         if self.not_sent:
             return Doubt.NOT_SENT
+        if self.lapses:
+            return Doubt.UNJUDGED
         if is_replay:
             return None if self.tally.n_ops or self.n_excused else Doubt.NOTHING
-        if not self.tally.n_decodes:
+        if self.abandoned.keys() & self.untried:
+            return Doubt.ABANDONED
+        if not any(self.checks[Occasion(check.name)] for check in CHECKS if check.sees_contents):
             return Doubt.NOTHING
-        return None if all(self.reached.get(state, 1) for state in self.essential) else Doubt.NOT_REACHED
+        if not all(self.reached.get(state, 1) for state in self.essential):
+            return Doubt.NOT_REACHED
+        return None if self.controls is None else self._doubt_of_sight()
+
+    @property
+    def lapses(self) -> list[Occasion]:
+        """What kept a check from judging too often, and was the target's doing."""
+        shares = {Occasion(check.name, why): share for check in CHECKS for why, share in check.lapses.items()}
+        return [each for each, share in shares.items() if self.checks[each] > share * self.checks[Occasion(each.check)]]
+
+    def controls_that_were(self, fate: Fate) -> list[Control]:
+        found = (control for fates in (self.controls or {}).values() for control in fates if fates[control] is fate)
+        return [*dict.fromkeys(found)]
+
+    def _doubt_of_sight(self) -> Doubt | None:
+        if self.controls_that_were(Fate.KNOWN) or any(self.known[entry] for entry in self.too_wide):
+            return Doubt.TOO_WIDE
+        if self.controls_that_were(Fate.PASSED):
+            return Doubt.CONTROL_PASSED
+        seen = self.controls_that_were(Fate.CAUGHT)
+        if not self.old:  # the baseline has excused nothing
+            seen += self.controls_that_were(Fate.OLD)
+        return None if set(seen) - {Control.CUT} else Doubt.NONE_CAUGHT
 
 
 def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
@@ -139,6 +252,6 @@ def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
 def shape_of(finding: Finding) -> str:
     """What one fault's findings have in common, whatever the architecture."""
     pattern = finding.pattern
-    kinds = [] if pattern.kinds <= SILENT else sorted(pattern.kinds)
+    kinds = [] if are_silent(pattern.kinds) else sorted(pattern.kinds)
     needs = (pattern.ops, sorted(pattern.when.items()), pattern.batching, pattern.message, pattern.flaky)
     return repr((finding.standing, kinds, needs))

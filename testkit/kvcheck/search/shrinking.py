@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from kvcheck.cases.case import Case, first_mistake, renamed, spliced
 from kvcheck.cases.compact import repeats
-from kvcheck.cases.outcome import Kind, Outcome, Status
+from kvcheck.cases.outcome import Outcome, Status
+from kvcheck.checks.returns import HANG
 from kvcheck.levels import Level
 from kvengine import EngineError
 
@@ -49,7 +50,7 @@ def shrink(
                 tried.add(repr(candidate))
                 work += sum(1 + op.size()[0] for op in candidate.ops)
                 start, failure = time.monotonic(), (result := run(candidate)).failure
-                n_hangs += failure is not None and failure.kind is Kind.HANG and time.monotonic() > start + 0.5
+                n_hangs += failure is not None and failure.kind is HANG and time.monotonic() > start + 0.5
                 if failure and failure.kind is kind and not failure.flaky and wanted(candidate, result):
                     case, outcome, improved, position = candidate, result, True, position - 1
                     waiting = itertools.islice(candidates(case), position, None)  # do not retry what came before

@@ -72,7 +72,7 @@ class Sweep:
         try:
             with as_usage_errors():
                 if result.name not in self._searches:
-                    self._searches[result.name] = search = Search(
+                    self._searches[result.name] = Search(
                         self.pool,
                         subject.recipe,
                         self.options,
@@ -81,7 +81,6 @@ class Sweep:
                         result=result,
                         peers=self.results,
                     )
-                    search.measure_bluntness()
                 yield from self._searches[result.name].steps(until)
         except TROUBLES as error:
             if result.memory or subject.is_named or self._baseline_builds(subject.recipe):

@@ -5,10 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Cause, Kind, Outcome
+from kvcheck.cases.outcome import Cause, Outcome
+from kvcheck.checks.logits import WRONG_LOGITS
+from kvcheck.checks.returns import HANG
 from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known
-from kvcheck.findings.patterns import SILENT, Pattern, labels
+from kvcheck.findings.patterns import Pattern, are_silent, labels
 from kvcheck.levels import level_of
 from kvcheck.oracle.choice import OracleKind
 from kvcheck.search.baseline import Baseline
@@ -38,13 +40,14 @@ class Triage:
         """Settings in `fixed` are not shrunk away. `peers` are the results for the run's other architectures."""
         self._pool, self._result, self._fixed, self._rates_apply = pool, result, fixed, rates_apply
         self._baseline, self._peers, self._level = baseline, peers, level_of(pool.target)
-        self._shrink = functools.partial(shrink, run=pool.run, fixed=fixed, level=self._level)
+        self._shrink = functools.partial(shrink, run=self.run, fixed=fixed, level=self._level)
         self._borrowed: set[str] = set()
 
     def follow_up(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> tuple[Case, Outcome]:
         """Steer a failing case round what is listed so far, and return what is left of it."""
         met: set[int] = set()
         n_detours = 0
+        case, outcome = self._sharpened(case, outcome)
         while outcome.failure:
             n_ops = self._result.tally.n_ops + outcome.tally.n_ops
             match = self._match(case, outcome) or (None if as_it_is else self._borrow(case, outcome, n_ops))
@@ -62,8 +65,34 @@ class Triage:
             if avoided.ops == case.ops:
                 self._result.n_excused += isinstance(match, Known) or _is_old(match)
                 break
-            case, outcome, as_it_is = avoided, self._pool.run(avoided), False
+            case, outcome = self._sharpened(avoided, self._pool.run(avoided))
+            as_it_is = False
         return case, outcome
+
+    def excuse_for(self, case: Case, outcome: Outcome) -> Known | Standing:
+        """What `follow_up` would make of a failure, had nothing been found yet. It lists and counts nothing."""
+        while True:
+            case, outcome = self._sharpened(case, outcome)
+            fitting = [entry for entry in self._result.known if entry.pattern.fits(case, outcome)]
+            if any(entry.pattern.causes for entry in fitting):
+                outcome = self._pool.explained(case, outcome)
+                fitting = [entry for entry in fitting if entry.pattern.fits(case, outcome)]
+            if not fitting:
+                return self._standing(case, outcome)
+            entry = max(fitting, key=lambda entry: _rank(entry, case))
+            avoided = entry.pattern.avoided(case)
+            if avoided.ops == case.ops or not (outcome := self._pool.run(avoided)).failure:
+                return entry
+            case = avoided
+
+    def run(self, case: Case) -> Outcome:
+        outcome = self._pool.run(case)
+        return self._baseline.with_losses(case, outcome) if self._baseline else outcome
+
+    def _sharpened(self, case: Case, outcome: Outcome) -> tuple[Case, Outcome]:
+        if self._baseline is None:
+            return case, outcome
+        return self._baseline.sharpened(case, self._baseline.with_losses(case, outcome), self._pool.run)
 
     def note_fix(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> None:
         """For a triage with the two builds the other way round: list a failure that only the old one has."""
@@ -79,9 +108,7 @@ class Triage:
         seen += result.findings if standing is not Standing.OLD else ()
         seen += (old for old in result.old if standing is not Standing.NEW)
         fitting = [each for each in seen if each.pattern.fits(case, outcome)]
-        return max(
-            fitting, key=lambda each: (each.pattern.avoided(case).ops != case.ops, len(each.pattern.ops)), default=None
-        )
+        return max(fitting, key=lambda each: _rank(each, case), default=None)
 
     def _borrow(self, case: Case, outcome: Outcome, n_ops: int) -> Known | Finding | None:
         """Most faults are in many architectures, so another's shrunk case may save the shrinking."""
@@ -92,8 +119,8 @@ class Triage:
             self._borrowed.add(key)
             model = {name: value for name, value in other.case.model.items() if name in case.model}
             model |= {name: value for name, value in case.model.items() if name in self._fixed}
-            small = replace(case, ops=other.case.ops, model=model, context=other.case.context)
-            if is_valid(small, case, self._fixed) and other.pattern.fits(small, failing := self._pool.run(small)):
+            small = replace(case, ops=other.case.ops, model=model, context=other.case.context, exact=other.case.exact)
+            if is_valid(small, case, self._fixed) and other.pattern.fits(small, failing := self.run(small)):
                 if self._match(small, failing) is None:
                     self._add(small, failing, n_ops, shrink=False, n_cases=0)
                 if match := self._match(case, outcome):
@@ -112,7 +139,7 @@ class Triage:
         return result.known[match]
 
     def _audit(self, pattern: Pattern, case: Case, outcome: Outcome, n_ops: int) -> None:
-        if not (pattern.causes and outcome.failure and outcome.failure.kind is Kind.WRONG_LOGITS):
+        if not (pattern.causes and outcome.failure and outcome.failure.kind is WRONG_LOGITS):
             return
         if self._result.oracle == OracleKind.SELF_REPLAY:  # it explains nothing, so there is no cause to compare
             return
@@ -135,7 +162,8 @@ class Triage:
         except BaseException:  # the run is ending: keep the failure as it stands
             assert outcome.failure is not None
             pattern = Pattern(frozenset({outcome.failure.kind}), labels(case))
-            result.findings += [Finding(case, outcome, pattern, n_ops, row=result.name)] * (standing is Standing.NEW)
+            if standing is Standing.NEW:
+                result.findings.append(Finding(case, outcome, pattern, n_ops, row=result.name))
             raise
         return new.standing
 
@@ -146,12 +174,12 @@ class Triage:
         )
 
     def _finding(self, case: Case, outcome: Outcome) -> Finding:
-        run, is_old = self._pool.run, self._standing(case, outcome) is Standing.OLD
+        run, is_old = self.run, self._standing(case, outcome) is Standing.OLD
         outcome = outcome if is_old else self._pool.explained(case, outcome)
         finding = Finding(case, outcome, Pattern.of(case, outcome, run), row=self._result.name)
         if is_old:
             return replace(finding, standing=Standing.OLD)
-        n = 1 if finding.failure.kind is Kind.HANG else N_REPLAYS  # each hang takes a whole time-out
+        n = 1 if finding.failure.kind is HANG else N_REPLAYS  # each hang takes a whole time-out
         replays = sum(run(case).failure is not None for _ in range(n)), n
         finding = replace(finding, replays=replays, pictures=(*self._level.pictures(case, outcome),))
         return self._baseline.settled(finding, run) if self._baseline else finding
@@ -170,13 +198,18 @@ class Triage:
         kinds = general.pattern.kinds | special.pattern.kinds
         avoided = general.pattern.avoided(special.case)
         return (
-            (len(kinds) == 1 or kinds <= SILENT)
+            (len(kinds) == 1 or are_silent(kinds))
             and general.standing is special.standing
             and general.pattern.ops[-1:] == special.pattern.ops[-1:]
             and (general.pattern.message, general.pattern.flaky) == (special.pattern.message, special.pattern.flaky)
             and general.pattern.occurs_in(special.case)
             and (not self._pool.run(avoided).failure if avoided.ops != special.case.ops else _is_bare(special))
         )
+
+
+def _rank(match: Known | Finding, case: Case) -> tuple[bool, int]:
+    """One whose cause can be taken out comes first, and then the narrowest."""
+    return match.pattern.avoided(case).ops != case.ops, len(match.pattern.ops)
 
 
 def _is_old(match: Known | Finding) -> bool:

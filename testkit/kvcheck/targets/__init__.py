@@ -1,1 +1,1 @@
-"""The engines under test."""
+"""The built-in targets. They register under `kvcheck.targets` as any other does, and nothing else imports them."""

@@ -1,34 +1,29 @@
 """kvengine as a target, through its usage API."""
 
 import dataclasses
+import functools
 import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import ContextOptions
-from kvcheck.cases.operation import Extra, Operation
-from kvcheck.cases.ops import SeqRm
-from kvcheck.errors import Unsupported
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.oracle.contract import Reason, Verdict, edited
-from kvcheck.oracle.history import History
-from kvcheck.targets.protocol import Capabilities, Rule
+from kvcheck import AnyModel, Capabilities, ContextOptions, Extra, History, Reason, Rule, Ruling, SeqRm, Unsupported
+from kvcheck.ext import Operation, edited
 from kvengine import BackendError, Batch, Context, DeviceState, MemoryOptions, Model
 from kvengine.ext import HostArray, get_backend
 
 LIMITS = {"n_ctx": 2**24, "n_seq_max": 1024, "n_ubatch": 2**16, "n_rollback": 2**12, "position": 2**31 - 2}
 
 
-def _rewinds_within_rollback(history: History, op: Operation, verdict: Verdict) -> bool:
+def _rewinds_within_rollback(history: History, op: Operation, ruling: Ruling) -> bool:
     """Shifts and images are left out: they can crowd more tokens into a window than its cache is sized for."""
-    if not isinstance(op, SeqRm) or verdict.reason is not Reason.BACK_IN_VIEW or history.model.memory_spec.patch_width:
+    if not isinstance(op, SeqRm) or ruling.reason is not Reason.BACK_IN_VIEW or history.model.memory_spec.patch_width:
         return False
     return all(
         not old.n_shifts
         and new.entries == old.entries[: len(new.entries)]
         and old.entries[-1].record.depth - new.entries[-1].record.depth <= old.rewindable
-        for old, new in edited(history, op, verdict.after)
+        for old, new in edited(history, op, ruling.after)
         if new.entries
     )
 
@@ -38,13 +33,15 @@ PROMISES = (Rule("a window cache keeps what a rewind of n_rollback tokens needs"
 
 class EngineTarget:
     name = "engine"
+    devices = ("cpu", "cuda", "simulated")
 
     def __init__(self, backend: str = "cpu") -> None:
         get_backend(backend)  # so that a missing one is reported before any case runs
         self.backend = backend
 
-    @property
+    @functools.cached_property
     def version(self) -> str:
+        """Not before it is asked for: a subclass may run where kvcheck is only lent."""
         return importlib.metadata.version("kvcheck")
 
     def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:

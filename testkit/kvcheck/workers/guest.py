@@ -15,9 +15,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 
-def command(python: str) -> list[str]:
-    own = {"kvcheck", "kvengine"}
-    homes = [str(Path(spec.origin).parents[1]) for spec in map(find_spec, own) if spec and spec.origin]
+def command(python: str, plugins: Sequence[str]) -> list[str]:
+    own = {"kvcheck", "kvengine", *plugins}
+    files = [Path(spec.origin) for spec in map(find_spec, own) if spec and spec.origin]
+    homes = [str(file.parents[1] if file.stem == "__init__" else file.parent) for file in files]
     needed = _needed_by("kvcheck")
     modules = [name for name, owners in metadata.packages_distributions().items() if needed & {*map(_plain, owners)}]
     return [python, "-P", __file__, json.dumps([list(own), homes, modules, sys.path])]

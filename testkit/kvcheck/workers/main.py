@@ -14,10 +14,11 @@ import threading
 import time
 from typing import IO
 
-from kvcheck.checking.guard import Aside
 from kvcheck.errors import UsageError, as_usage_errors
 from kvcheck.models.plugins import import_plugins
-from kvcheck.workers.messages import Died, Event, Setup, received, send, track
+from kvcheck.protocols.client import PATIENCE
+from kvcheck.running.guard import Aside
+from kvcheck.workers.messages import Event, Exited, Setup, received, send, track
 from kvengine import EngineError
 
 
@@ -32,15 +33,16 @@ def main() -> None:
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    setup.choice.prepare()
+    setup.choice.before_fork()
     with contextlib.suppress(BrokenPipeError):  # the harness has gone
         while child := os.fork():
-            send(replies, Died(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+            send(replies, Exited(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
         _serve(setup, replies)
 
 
 def _serve(setup: Setup, replies: IO[bytes]) -> None:
     watchdog = _Watchdog(setup.timeout)
+    PATIENCE.set(setup.timeout)
     import_plugins()
     make_target = functools.cache(setup.choice.make)
     for job in received(sys.stdin.buffer):

@@ -9,12 +9,14 @@ from typing import IO, Any
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome, Step
-from kvcheck.checking.guard import Aside
 from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
-from kvcheck.targets.choice import TargetChoice
-from kvcheck.targets.protocol import Reproducing, Target, version_of
+from kvcheck.protocols.declarations import Reproducing, version_of
+from kvcheck.protocols.memory import Target
+from kvcheck.registry.choice import TargetChoice
+from kvcheck.running.guard import Aside
+from kvcheck.workers.sources import loaded_files
 
 Event = Case | Step | Aside | None
 Log = Callable[[Event], None]
@@ -35,7 +37,7 @@ class Run:
 
     def __call__(self, target: Target, log: Log) -> tuple[Case, Outcome]:
         log(self.case)
-        return self.case, level_of(target).run(target, self.case, self.explain, log)
+        return self.case, level_of(target).run(target, self.case, explain=self.explain, watch=log)
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,17 @@ class AskVersion:
         return version_of(target)
 
 
-Job = Run | DrawAndRun | WriteReproducer | AskVersion
+@dataclass(frozen=True)
+class AskFiles:
+    def __call__(self, target: Target, log: Log) -> list[str]:
+        return loaded_files()
+
+
+Job = Run | DrawAndRun | WriteReproducer | AskVersion | AskFiles
 
 
 @dataclass(frozen=True)
-class Died:
+class Exited:
     status: int
 
 

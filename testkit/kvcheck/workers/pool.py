@@ -12,13 +12,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Kind, Outcome
+from kvcheck.cases.outcome import Outcome
+from kvcheck.checks.logits import WRONG_LOGITS
 from kvcheck.errors import UsageError
-from kvcheck.targets.choice import TargetChoice, as_target
-from kvcheck.targets.protocol import Target, version_of
-from kvcheck.targets.serving.protocol import ServingTarget
-from kvcheck.targets.setup import suited
-from kvcheck.workers.messages import AskVersion, Job, Run, WriteReproducer
+from kvcheck.protocols.client import PATIENCE
+from kvcheck.protocols.declarations import AnyTarget, declared, version_of
+from kvcheck.protocols.memory import Target
+from kvcheck.protocols.setup import suited
+from kvcheck.registry.choice import TargetChoice, as_target
+from kvcheck.running.guard import unwatched
+from kvcheck.workers.messages import AskFiles, AskVersion, Job, Run, WriteReproducer
 from kvcheck.workers.process import Worker
 
 TIMEOUT = 60.0
@@ -32,7 +35,7 @@ class Pool:
 
     def __init__(
         self,
-        target: Target | ServingTarget | TargetChoice,
+        target: AnyTarget | TargetChoice,
         *,
         jobs: int = 1,
         timeout: float = TIMEOUT,
@@ -43,7 +46,7 @@ class Pool:
         self.target, self.timeout = as_target(target), timeout
         self._elsewhere = isinstance(target, TargetChoice) and target.python is not None
         self._workers: list[Worker] = []
-        if isolate or jobs > 1 or self._elsewhere or getattr(self.target, "isolated", False):
+        if isolate or jobs > 1 or self._elsewhere or declared(self.target).isolated:
             if not isinstance(target, TargetChoice):
                 raise UsageError("to run in worker processes, a target must be named as 'module:attribute'")
             self._workers = [Worker(target, timeout) for _ in range(jobs)]
@@ -57,6 +60,9 @@ class Pool:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.close()
@@ -65,8 +71,12 @@ class Pool:
     def version(self) -> str:
         return str(self._do(AskVersion())) if self._elsewhere else version_of(self.target)
 
+    def files(self) -> list[str]:
+        """Those that a worker has loaded by now."""
+        return list(self._do(AskFiles()))
+
     def run(self, case: Case, *, explain: bool = False) -> Outcome:
-        outcome: Outcome = self._do(Run(suited(case, self.target), explain))[1]
+        outcome: Outcome = self._do(Run(suited(case, self.target), explain=explain))[1]
         return outcome
 
     def write_reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
@@ -78,7 +88,7 @@ class Pool:
 
     def explained(self, case: Case, outcome: Outcome) -> Outcome:
         """Wrong logits once more, with an explanation."""
-        if outcome.failure is None or outcome.failure.kind is not Kind.WRONG_LOGITS:
+        if outcome.failure is None or outcome.failure.kind is not WRONG_LOGITS:
             return outcome
         again = self.run(case, explain=True)
         return again if again.failure else outcome
@@ -122,7 +132,9 @@ def _set_isolated_True_on_the_target_to_make_a_finding_of_this(job: Job, target:
         faulthandler.enable(sys.__stderr__)
     reminder = threading.Timer(timeout, sys.stderr.write, [advice])
     reminder.start()
+    usual = PATIENCE.set(timeout)
     try:
-        return job(target, lambda event: None)
+        return job(target, unwatched)
     finally:
         reminder.cancel()
+        PATIENCE.reset(usual)

@@ -4,9 +4,10 @@ import signal
 from collections.abc import Iterable
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Failure, Kind, Outcome, Status, Step, Tally
-from kvcheck.checking.guard import Aside
+from kvcheck.cases.outcome import Failure, Outcome, Status, Step, Tally
+from kvcheck.checks.returns import CRASH, HANG
 from kvcheck.errors import UsageError
+from kvcheck.running.guard import Aside
 from kvcheck.workers.messages import Event, track
 
 _SIGNALS = {each.value: each.name for each in signal.Signals}
@@ -31,9 +32,9 @@ def post_mortem(journal: Iterable[Event], status: int, stderr: str, timeout: flo
     if case is None:
         raise UsageError(f"a worker process {how} before it ran anything:\n{stderr}")
     if status == 1 and "Timeout (" in stderr:  # the watchdog's words
-        failure = Failure(Kind.HANG, f"no answer within {timeout:g} s", stderr)
+        failure = Failure(HANG, f"no answer within {timeout:g} s", stderr)
     else:
-        failure = Failure(Kind.CRASH, ": ".join((f"the process {how}", *stderr.splitlines()[-1:])), stderr)
+        failure = Failure(CRASH, ": ".join((f"the process {how}", *stderr.splitlines()[-1:])), stderr)
     if asides and (other := asides[-1].case):
         return case, Outcome(
             tuple(steps), unsupported=f"in a run that the oracle needs, {failure.message}", instead=other

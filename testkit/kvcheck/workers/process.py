@@ -10,16 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.outcome import Kind
+from kvcheck.cases.case import Case
+from kvcheck.cases.outcome import Outcome
+from kvcheck.checks.returns import CRASH
 from kvcheck.errors import UsageError
-from kvcheck.targets.choice import TargetChoice
+from kvcheck.process_groups import end_group, start_group
+from kvcheck.registry.choice import TargetChoice
+from kvcheck.registry.entry_points import package_of
 from kvcheck.workers import guest
-from kvcheck.workers.groups import end_group, start_group
-from kvcheck.workers.messages import Died, Job, Setup, received, send
+from kvcheck.workers.messages import Exited, Job, Setup, received, send
 from kvcheck.workers.post_mortem import post_mortem
 
 # One thread each, since jobs are the parallelism; and no debugger attached to every abort.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GGML_NO_BACKTRACE"), "1")
+
+
+def _is_a_controls(case: Case, outcome: Outcome) -> bool:
+    """Whether the failure is the one that was planted, and so must not take the place of a crash."""
+    return case.control is not None and outcome.failure is not None and outcome.failure.kind is not CRASH
 
 
 class Worker:
@@ -34,10 +42,10 @@ class Worker:
     def run(self, job: Job) -> Any:
         """What the job returns; or, if the process dies, the case and its outcome."""
         was_fresh, reply = self._fresh, self._attempt(job)
-        if self._fresh and not was_fresh and (failure := reply[1].failure) and failure.kind is Kind.CRASH:
+        if self._fresh and not was_fresh and (failure := reply[1].failure) and failure.kind is CRASH:
             # An earlier case may have corrupted the process, so this one is blamed only if it does it alone.
             again = self._attempt(job)
-            if isinstance(again, tuple) and not again[1].failure:
+            if isinstance(again, tuple) and (not again[1].failure or _is_a_controls(*again)):
                 return reply[0], replace(reply[1], failure=replace(failure, flaky=True))
             return again
         return reply
@@ -57,21 +65,22 @@ class Worker:
         self._setup.log.write_bytes(b"")
         with contextlib.suppress(OSError):  # if it has died, reading its reply will tell
             send(self._process.stdin, job)
-        reply = next(received(self._process.stdout), None) or Died(self._process.wait())
-        self._fresh = isinstance(reply, Died)
+        reply = next(received(self._process.stdout), None) or Exited(self._process.wait())
+        self._fresh = isinstance(reply, Exited)
         if isinstance(reply, UsageError):
             raise reply
-        if not isinstance(reply, Died):
+        if not isinstance(reply, Exited):
             return reply
         stderr = self._stderr.read_text(encoding="utf-8", errors="replace")[-4000:].strip()
         with self._setup.log.open("rb") as journal:
             return post_mortem(received(journal), reply.status, stderr, self._setup.timeout)
 
     def _start(self) -> subprocess.Popen[bytes]:
-        python, command = self._setup.choice.python, [sys.executable, "-P", "-m", "kvcheck.workers.main"]
+        choice, command = self._setup.choice, [sys.executable, "-P", "-m", "kvcheck.workers.main"]
         path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
-        if python:  # our path would put our engine ahead of that environment's
-            command, path = guest.command(python), ""
+        if choice.python:  # our path would put our engine ahead of that environment's
+            lent = [package_of(choice.reference)] if choice.is_lent else []
+            command, path = guest.command(choice.python, lent), ""
         with self._stderr.open("ab") as stderr:
             return start_group(
                 [*command, pickle.dumps(self._setup).hex()],

@@ -6,7 +6,7 @@ import pytest
 
 import kvcheck
 from kvcheck import Case, ContextOptions, Decode, Feed, Load, Save, SeqAdd, SeqCp, SeqRm, Status
-from kvcheck.targets.choice import TargetChoice
+from kvcheck.registry.choice import choose
 from kvcheck.workers.pool import Pool
 
 pytestmark = pytest.mark.needs("llama.cpp")
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.needs("llama.cpp")
 
 @pytest.fixture(scope="module")
 def run():
-    with Pool(TargetChoice("llama.cpp")) as runner:
+    with Pool(choose("llama.cpp")) as runner:
         yield lambda arch, *ops, strict=False, **options: runner.run(
             Case(arch, ops, context=ContextOptions(**options), strict=strict)
         )

@@ -7,11 +7,9 @@ import sys
 import pytest
 
 import kvcheck
+from kvcheck.ext.llama_cpp import Build, build_version, find_build, read_header
 from kvcheck.models import catalogue, long_tail
-from kvcheck.native.binding import read_header
-from kvcheck.native.build import Build, find_build
 from kvcheck.native.names import architecture_names, key_names
-from kvcheck.native.version import build_version
 
 SITE = "lib/python3.12/site-packages"
 

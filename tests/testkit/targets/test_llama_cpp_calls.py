@@ -7,8 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import kvcheck
-from kvcheck.native.binding import Library, read_header
-from kvcheck.native.build import find_build
+from kvcheck.ext.llama_cpp import Library, find_build, read_header
 from kvcheck.targets.llama_cpp.interface import Interface
 from tests.every_call import EVERY_CALL
 

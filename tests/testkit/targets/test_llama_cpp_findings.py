@@ -10,8 +10,8 @@ import kvcheck
 from kvcheck import Case, ContextOptions, Kind, SeqCp, SeqRm
 from kvcheck.cases.files import parse_unbuilt
 from kvcheck.findings.known import load_known
-from kvcheck.targets.choice import TargetChoice
-from kvcheck.targets.setup import suited
+from kvcheck.protocols.setup import suited
+from kvcheck.registry.choice import choose
 from kvcheck.workers.pool import Pool
 from tests.every_call import EVERY_CALL, decode
 
@@ -24,13 +24,13 @@ KNOWN = ROOT / "known" / "llama.cpp-9222.toml"
 
 @pytest.fixture(scope="module")
 def runner():
-    with Pool(TargetChoice("llama.cpp")) as runner:
+    with Pool(choose("llama.cpp")) as runner:
         yield runner
 
 
 @pytest.fixture(scope="module")
 def newest(newest_llama_cpp):
-    with Pool(TargetChoice("llama.cpp", lib=str(newest_llama_cpp))) as runner:
+    with Pool(choose("llama.cpp", lib=str(newest_llama_cpp))) as runner:
         yield runner
 
 

@@ -1,6 +1,7 @@
 """Other projects' servers. Every one is started here, on a loopback port."""
 
 import contextlib
+import contextvars
 import http.server
 import json
 import os
@@ -17,10 +18,9 @@ import pytest
 
 import kvcheck
 from kvcheck import Abort, Case, Kind, Request, ServerOptions, Wait
+from kvcheck.ext import Client, Endpoint, Launched
 from kvcheck.findings.known import load_known
-from kvcheck.targets.llama_cpp.server import LlamaServer
-from kvcheck.targets.openai.endpoint import Endpoint
-from kvcheck.targets.serving.client import Client
+from kvcheck.protocols.client import PATIENCE
 from kvengine import Model
 
 ROOT = Path(__file__).parents[3]
@@ -65,7 +65,7 @@ def test_another_requests_context_is_named_and_shown_without_kvcheck(tmp_path):
     assert re.fullmatch(r"Request \w was answered from request \w's first \d+ tokens?\.", outcome.failure.explanation)
     command = target.reproducer(case, outcome, tmp_path).replace(" python ", f" {shlex.quote(sys.executable)} -I -S ")
     alone = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, check=False)
-    assert b"AssertionError: token 1 has the logprobs" in alone.stderr
+    assert b"AssertionError: token 1 has logprobs" in alone.stderr
 
 
 @llama_cpp
@@ -98,7 +98,7 @@ def test_a_model_that_the_build_refuses_is_skipped_though_the_server_logs_nothin
     model, target = Model.load(path), kvcheck.load_target("llama-server")
     path.write_bytes(spoilt := path.read_bytes().replace(b"llama", b"lxama"))
     monkeypatch.setattr(Model, "save", lambda _, to: to.write_bytes(spoilt))
-    monkeypatch.setattr(LlamaServer, "_read_log", lambda _: "")
+    monkeypatch.setattr(Launched, "log", lambda _: "")
     with pytest.raises(kvcheck.Unsupported, match=r"does not load this llama.*unknown model architecture"):
         target.start(model, {name: values[0] for name, values in target.options(model).items()})
 
@@ -112,20 +112,11 @@ def test_a_server_that_dies_or_stops_answering_is_a_finding(sent, kind, monkeypa
 
     def strike(step):
         if step.op == TURNS.ops[2]:
-            servers[0]._streams._patience = 0.3
-            servers[0]._process.send_signal(sent)
+            PATIENCE.set(0.3)
+            os.kill(servers[0]._process.pid, sent)
 
-    assert kvcheck.run_case(target, TURNS, watch=strike).failure.kind is kind
+    assert contextvars.copy_context().run(kvcheck.run_case, target, TURNS, watch=strike).failure.kind is kind
     assert kvcheck.run_case(target, TURNS).failure is None
-
-
-@llama_cpp
-@pytest.mark.parametrize(("n_ctx", "seconds"), [(256, 10), (8192, 160)])
-def test_a_server_with_a_long_context_gets_time_to_read_a_long_prompt(n_ctx, seconds):
-    target, model = kvcheck.load_target("llama-server"), kvcheck.tiny_model("llama")
-    options = {name: values[0] for name, values in target.options(model).items()}
-    with contextlib.closing(target.start(model, {**options, "n_ctx": n_ctx})) as server:
-        assert server._streams._patience == seconds
 
 
 @llama_cpp

@@ -230,7 +230,7 @@ def test_a_missing_library_names_the_command_that_installs_it(name, extra, monke
 
 @pytest.mark.parametrize("name", ["transformers", "mlx-lm"])
 def test_another_backend_is_rejected(name):
-    with pytest.raises(kvcheck.UsageError, match="runs on the backend cpu"):
+    with pytest.raises(kvcheck.UsageError, match="unknown backend 'cuda'"):
         kvcheck.load_target(name, backend="cuda")
 
 
@@ -255,6 +255,8 @@ def test_each_finding_still_fails_and_its_program_shows_it(name, path, tmp_path)
     outcome, program = write_reproducer(name, case, tmp_path)
     assert outcome.failure is not None
     assert any(entry.case == case and entry.pattern.fits(case, outcome) for entry in entries)
+    if not outcome.failure.kind.has_program:
+        return
     wording = {Kind.WRONG_LOGITS: "the logits are off by", Kind.WRONG_SHAPE: "the logits have the shape"}
     expected = wording.get(outcome.failure.kind) or outcome.failure.message.partition(": ")[2]
     with pytest.raises(Exception, match=re.escape(expected)):

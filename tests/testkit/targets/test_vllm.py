@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ import kvcheck
 from kvcheck import Case, Kind, Request, ServerOptions, Wait
 from kvcheck.findings.known import load_known
 from kvcheck.targets.vllm import release
-from tests.faults.in_vllm import FAULTS, KNOWN, caught, planted
+from tools.prove_vllm import FAULTS, KNOWN, caught, planted
 
 pytestmark = pytest.mark.needs("vllm")
 FINDINGS = Path(__file__).parents[3] / "findings" / "vllm"
@@ -101,15 +100,13 @@ def test_a_reproducer_needs_only_vllm(tmp_path):
     target, case = kvcheck.load_target("vllm"), kvcheck.load_case(FINDINGS / "block-is-zeroed-before-its-store.json")
     target.reproducer(case, outcome := kvcheck.run_case(target, case), tmp_path)
     assert "from kvcheck" not in (tmp_path / "reproduce.py").read_text(encoding="utf-8")
-    environment = {**os.environ, "PYTHONPATH": ""}
-    alone = subprocess.run(
-        [sys.executable, "reproduce.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
-    )
+    code = "import sys; sys.modules.update(kvcheck=None, kvengine=None); import reproduce; reproduce.test_the_fault()"
+    alone = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert f"Breach: {outcome.failure.message}" in alone.stderr
 
 
 def test_every_planted_fault_has_its_place():
-    """`ci/prove-vllm` hunts them all."""
+    """`tools/run prove-vllm` hunts them all."""
     for name in FAULTS:
         with planted(name):
             pass

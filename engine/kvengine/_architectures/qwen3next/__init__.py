@@ -115,6 +115,7 @@ class Qwen35(_DeltaHybrid[Qwen35Params]):
     hf_type = "qwen3_5_text"
     hf_class = "Qwen3_5ForCausalLM"
     hparams = Qwen35Params
+    llama_cpp_prefers = Qwen3Next.llama_cpp_prefers
 
     def delta_net(self, hp: Qwen35Params, at: Name) -> Block:
         return TiledDeltaNet(at, hp)

@@ -83,12 +83,14 @@ class Fitter:
         classes = self._logged(r"^llama_((?:kv_cache|memory)\w*)[:,] (?:creating|layer)")
         if "memory_recurrent" in classes and self._logged("creating indexer KV cache"):  # it logs from a lambda
             classes.append("memory_hybrid_idx")
+        _, *after_the_full_cache = re.split(r"creating\s+SWA KV cache", "".join(lib.log or ()))
         return Observed(
             window=lib.llama_model_n_swa(model),
             ops=sorted(ops),
             classes=classes,
             attention=sorted({int(n) for n in self._logged(r"^llama_kv_cache\w*:[ -]+layer +(\d+): (?:dev|reuse)")}),
             states=sorted({int(n) for n in self._logged(r"^llama_\w+(?:recurrent|state)[:,] layer +(\d+): dev")}),
+            windowed=sorted({int(n) for n in re.findall(r"layer +(\d+): dev", "".join(after_the_full_cache))}),
         )
 
 

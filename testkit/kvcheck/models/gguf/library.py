@@ -35,6 +35,8 @@ class Observed:
     attention: Sequence[int]
     """The layers that read cached keys."""
     states: Sequence[int]
+    windowed: Sequence[int] = ()
+    """The layers that it has put in a cache for windows."""
 
 
 @dataclass(frozen=True)

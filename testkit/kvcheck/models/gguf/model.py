@@ -35,6 +35,10 @@ class _GgufModel:
             self.memory_spec = memory_of(header, observed)
             self.options = needed_options(header, observed)
         self.memory_classes = frozenset(observed.classes)
+        self.sees_past_window = "kv_cache_dsv4" in observed.classes or set(observed.windowed) != set(observed.attention)
+        self.thresholds = {}
+        if top_k := header.metadata.get("attention.indexer.top_k"):
+            self.thresholds[f"the choice of {top_k} keys"] = top_k
         self.least_compression = min(filter(None, header.metadata.get("attention.compress_ratios", ())), default=1)
         """The fewest positions that share a compressed key."""
         table = any("GELU" in op or "GEGLU" in op for op in observed.ops)  # it is one of half precision

@@ -11,6 +11,7 @@ from kvcheck.models.sizes import (
     N_POSITIONS,
     N_VOCAB,
     ROPE_THRESHOLD,
+    TOP_K,
     WINDOW,
     few_heads,
     lowered,
@@ -30,6 +31,7 @@ _USED_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_t
 _CEILINGS = {
     "|".join((*WINDOWS, "attention_chunk_size", "local_attention_window_len", "index_compression")): WINDOW,
     r"(mamba_)?chunk_size|block_size|.*attn_chunk_length|heavily_compressed_attention": WINDOW,
+    r"index_topk": TOP_K // 2,
     r"floor_scale|log_scaling_n_floor|rel_extent": 2 * WINDOW,
     r"original_max_position_embeddings": ROPE_THRESHOLD,
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": N_EXPERT,

@@ -40,6 +40,7 @@ FIXES: dict[str, dict[str, Any]] = {
         "loop_layer_index_end": 2,
     },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 3},
+    "kolibri1_1": {"index_topk": 2048},  # its indexer can have only a few heads, whose scores would tie
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds": False},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid", "hybrid"]},  # its attention must be shared

@@ -15,12 +15,19 @@ from kvcheck.models.hf.library import HOW_TO_GET, causal_types, transformers_or
 from kvcheck.models.hf.memory import memory_of
 from kvcheck.models.hf.weights import fill
 from kvcheck.models.settings import matched, require_counts
-from kvcheck.models.sizes import require_layers, require_tiny
+from kvcheck.models.sizes import N_INDEXER_HEAD, require_layers, require_tiny
 from kvcheck.models.tokenizer import tiny_tokenizer
 from kvcheck.models.writing import copy_model, draft_of
 from kvengine import ModelError
 from kvengine.ext import add_to_folder, read_hf_config, unknown
 
+CHOICES = (
+    ("index_topk", ""),
+    ("index_topk_blocks", "index_block_size"),
+    ("indexer_budget", ""),
+    ("keep_window_size", ""),
+)
+"""The keys that say how many keys attention chooses, each with that of the size of what it counts."""
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 ALIASES = {
     "n_layer": COUNTS,
@@ -47,6 +54,13 @@ class _HfModel:
         text = _language_model(config)
         self.n_vocab: int = text["vocab_size"]
         self.memory_spec = memory_of(text)
+        self.thresholds = {
+            f"{key}={text[key]}": text[key] * text.get(block, 1) for key, block in CHOICES if text.get(key)
+        }
+        self.sees_past_window = any("compressed" in kind for kind in text.get("layer_types") or ())
+        # With few heads, scores tie at zero, and then the order of the cells decides.
+        self.pins = {"index_n_heads": N_INDEXER_HEAD} if text.get("index_topk") and "index_n_heads" in text else {}
+        """Settings for drawn cases."""
         self.unfit = UNFIT.get(self.arch)
         """Why its cache cannot be judged, if it cannot."""
         if text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False:

@@ -4,13 +4,23 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from kvcheck.cases.case import ContextOptions
-from kvcheck.cases.decode import Decode
-from kvcheck.cases.decode_variants import AbortedDecode, UnplacedDecode
-from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Clear, Load, Relay, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
-from kvcheck.oracle.history import History
-from kvcheck.targets.driver import batch_of, follow_up
+from kvcheck import (
+    AbortedDecode,
+    Clear,
+    ContextOptions,
+    Decode,
+    History,
+    Load,
+    Relay,
+    Save,
+    SeqAdd,
+    SeqCp,
+    SeqDiv,
+    SeqKeep,
+    SeqRm,
+    UnplacedDecode,
+)
+from kvcheck.ext import Operation, batch_of, follow_up
 from kvcheck.targets.llama_cpp.interface import GGML_TYPES, Interface
 from kvcheck.targets.llama_cpp.session import PROMPT, c_range, state_call
 
@@ -22,7 +32,7 @@ _SPELLINGS: Mapping[str, Mapping[int, str]] = {
 
 
 def statements(
-    interface: Interface, history: History, op: Operation, accepted: bool, context: str = "ctx"
+    interface: Interface, history: History, op: Operation, context: str = "ctx", *, accepted: bool = True
 ) -> Iterator[str]:
     """Where a call can refuse, the program checks that it does so exactly if `accepted` is false."""
     memory = "mem" if context == "ctx" else f"llama_get_memory({context})"
@@ -49,18 +59,18 @@ def statements(
         case Clear(data):
             yield f"llama_memory_clear({memory}, {str(data).lower()});"
         case Save():
-            yield from _save(op, accepted, context)
+            yield from _save(op, context, accepted=accepted)
         case Load():
-            yield from _load(op, history.origins[op.slot].save, accepted, context)
+            yield from _load(op, history.origins[op.slot].save, context, accepted=accepted)
             if accepted and (edit := follow_up(history, op)):
-                yield from statements(interface, history, edit, True, context)
+                yield from statements(interface, history, edit, context)
         case Relay():
             there, load, save = history.detour(op)
             lines = ["struct llama_context_params others = params;"]
             lines += assignments(interface, there.options, history.options, "others")
             lines += ["struct llama_context * other = llama_init_from_model(model, others);"]
-            lines += statements(interface, there, load, accepted, "other")
-            lines += statements(interface, there, save, True, "other") if accepted else ()
+            lines += statements(interface, there, load, "other", accepted=accepted)
+            lines += statements(interface, there, save, "other") if accepted else ()
             yield from ("{", *(f"    {line}" for line in (*lines, "llama_free(other);")), "}")
 
 
@@ -85,7 +95,7 @@ def assignments(
             yield f"{params}.{name} = {_SPELLINGS.get(name, {}).get(value, value)};"
 
 
-def _save(op: Save, accepted: bool, context: str) -> Iterator[str]:
+def _save(op: Save, context: str, *, accepted: bool) -> Iterator[str]:
     saved, outcome = f"saved{op.slot}", "> 0" if accepted else "== 0"
     if op.file:
         yield f"CHECK({_file_call('save_file', context, op.seq, f'prompt, {len(PROMPT)}')} {outcome});"
@@ -96,7 +106,7 @@ def _save(op: Save, accepted: bool, context: str) -> Iterator[str]:
         yield f"CHECK({saved}.size {outcome});"
 
 
-def _load(op: Load, save: Save, accepted: bool, context: str) -> Iterator[str]:
+def _load(op: Load, save: Save, context: str, *, accepted: bool) -> Iterator[str]:
     saved = "damaged" if op.damages else f"saved{op.slot}"
     if op.damages:
         yield f"damaged = damage(saved{op.slot}, {op.pad - op.cut});"

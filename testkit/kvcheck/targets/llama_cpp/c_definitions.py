@@ -2,7 +2,7 @@
 
 import re
 
-from kvcheck.cases.image import EMBEDDING_IN_C
+from kvcheck.ext.llama_cpp import EMBEDDING_IN_C
 
 _DEFINITIONS = {
     "CHECK": r"""

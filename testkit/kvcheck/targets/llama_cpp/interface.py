@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import ContextOptions
-from kvcheck.cases.operation import Extra
-from kvcheck.errors import Unsupported, UsageError
-from kvcheck.native.binding import header_code
+from kvcheck import ContextOptions, Extra, Unsupported, UsageError
+from kvcheck.ext.llama_cpp import header_code
 
 GGML_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.targets.serving.protocol import Options
+from kvcheck import AnyModel
+from kvcheck.ext import Options
 from kvengine import Model
 
 _FLAGS = {
@@ -30,9 +30,10 @@ def option_menu(program: Path, model: AnyModel) -> Mapping[str, Sequence[Any]]:
     """None leaves the flag out."""
     spec, exact = model.memory_spec, shifts_exactly(model)
     lossy = bool(spec.windows or spec.states)
+    model_drafts = ("model", "model") if isinstance(model, Model) else ()
     in_some_builds = {
-        "checkpoint_every_n_tokens": (None, *(8, 32) * lossy),
-        "checkpoint_min_step": (None, *(8, 32) * lossy),
+        "checkpoint_every_n_tokens": (None, 8, 32) if lossy else (None,),
+        "checkpoint_min_step": (None, 8, 32) if lossy else (None,),
         "kv_unified_per_slot": (None, None, 48, 128),
     }
     return {
@@ -47,12 +48,12 @@ def option_menu(program: Path, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         "cont_batching": (None, None, None, False),
         "cache_type": ("f32",) * 9 + ("f16",),
         "flash_attn": (False,) * 9 + (True,),
-        "draft": (None, None, None, None, None, "ngram", *("model", "model") * isinstance(model, Model)),
+        "draft": (None, None, None, None, None, "ngram", *model_drafts),
         "n_draft": (3, 1, 6),
-        "ctx_checkpoints": (None, *(None, None, 0, 1, 2) * lossy),
-        "swa_full": (None, *(None, None, True) * bool(spec.windows)),
-        "cache_reuse": (None, *(1, 2, 4) * exact),
-        "context_shift": (None, *(True,) * exact),
+        "ctx_checkpoints": (None, None, None, 0, 1, 2) if lossy else (None,),
+        "swa_full": (None, None, None, True) if spec.windows else (None,),
+        "cache_reuse": (None, 1, 2, 4) if exact else (None,),
+        "context_shift": (None, True) if exact else (None,),
         **{name: values for name, values in in_some_builds.items() if f"{_flag(name)} " in _help(program)},
     }
 

@@ -8,46 +8,27 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Outcome
-from kvcheck.errors import Unsupported, UsageError
-from kvcheck.models.catalogue import AnyModel, is_trained
-from kvcheck.models.draft import draft_model
-from kvcheck.models.tiny import tiny_model
-from kvcheck.native.build import find_build
-from kvcheck.native.version import build_version
+from kvcheck import AnyModel, Case, Died, Features, Outcome, Unsupported, UsageError, tiny_model
+from kvcheck.ext import Options, Reproducer, draft_model, is_trained, options_of
 from kvcheck.targets.llama_cpp import server
 from kvcheck.targets.llama_cpp.server_options import flags, option_menu, shifts_exactly
-from kvcheck.targets.llama_cpp.target import LlamaCppTarget, arithmetic_of, pins_of
-from kvcheck.targets.serving import streams
-from kvcheck.targets.serving.client import Died
-from kvcheck.targets.serving.protocol import Features, Options
-from kvcheck.targets.serving.reproducer import Script, asked_of
-from kvcheck.targets.serving.setup import options_of
+from kvcheck.targets.llama_cpp.target import FromABuild, LlamaCppTarget, arithmetic_of, pins_of
 from kvengine import Model
 
 _CELLS = 256
 """llama.cpp rounds each cache up to a multiple of this."""
 _MOST_SLOTS = 16
 """It is started with so many threads for requests."""
-_QUICK_PROMPT = 512
-"""Tokens. The server is silent while it reads a prompt, so in a longer context it gets longer to answer."""
 
 
-class LlamaServerTarget:
+class LlamaServerTarget(FromABuild):
     name = "llama-server"
-    isolated = True
-    model_format = "gguf"
     examples = 15
 
     def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
-        if backend not in ("cpu", "cuda"):
-            raise UsageError(f"llama-server runs on the backend cpu or cuda, not {backend}")
-        self.backend = backend
-        self.build = find_build(lib)
-        self.version = build_version(self.build.library)
+        super().__init__(backend, lib)
         folders = (folder / place for folder in self.build.library.parents[:3] for place in (".", "bin"))
-        programs = [path for folder in folders if os.access(path := folder / "llama-server", os.X_OK)]
+        programs = [folder / "llama-server" for folder in folders if os.access(folder / "llama-server", os.X_OK)]
         if not programs:
             raise UsageError(f"there is no llama-server near {self.build.library}; build with -DLLAMA_BUILD_SERVER=ON")
         self._program = programs[0]
@@ -90,21 +71,23 @@ class LlamaServerTarget:
             shifts=bool(options["cache_reuse"] or options["context_shift"]),
             visible=functools.partial(server.after_shifts, n_ctx=capacity) if options["context_shift"] else tuple,
             cache_type=options["cache_type"],
-            arithmetic=arithmetic_of(model, options["flash_attn"], self.backend),
+            arithmetic=arithmetic_of(model, self.backend, flash_attn=options["flash_attn"]),
             hparams=pins_of(model, self.build),
         )
 
     def start(self, model: AnyModel, options: Options) -> server.LlamaServer:
         if (options["cache_reuse"] or options["context_shift"]) and not shifts_exactly(model):
             raise Unsupported("cache_reuse and context_shift are approximate, except on one attention layer")
-        _save(model, options, folder := Path(_folder_for(model).name))
+        folder = Path(_folder_for(model).name)
+        _save(model, options, folder)
         try:
-            return server.LlamaServer(str(self._program), *self._arguments(model, options), folder)
+            return server.LlamaServer(str(self._program), **self._arguments(model, options), cwd=folder)
         except Died as death:
-            how, log = death.args
+            how, log = death.how, death.log
         if how.endswith("status 1"):  # it may exit before its log is written, so ask its library about the model
             LlamaCppTarget(lib=str(self.build.library)).load(model)
-        if "killed" in how and (model, options) != (plain := (tiny_model("llama"), self._defaults(model))):
+        plain = tiny_model("llama"), self._defaults(model)
+        if "killed" in how and (model, options) != plain:
             self.start(*plain).close()
             raise Died(how, log)  # the build is sound, and aborts on this model or these options
         raise UsageError("\n".join((f"{how}, as it started. Its log ends:", *log.splitlines()[-12:])))
@@ -113,19 +96,22 @@ class LlamaServerTarget:
         model, options = case.build_model(), options_of(self, case)
         _save(model, options, folder)
         plain = {**self._defaults(model), "n_seq_max": 1, "n_ctx": 2 * options["n_ctx"]}
-        start, plainly = (f"LlamaServer(program, *{self._arguments(model, each)})" for each in (options, plain))
+        start, plainly = (f"LlamaServer(program, **{self._arguments(model, each)})" for each in (options, plain))
         seen = f"after_shifts(text, {self.features(model, options).capacity})" if options["context_shift"] else "text"
-        setup = 'program = os.environ.get("LLAMA_SERVER", "llama-server")\n\n\n'
+        setup = 'program = os.environ.get("LLAMA_SERVER", "llama-server")'
         title = f"Written for llama-server {self.version}, which it takes from $LLAMA_SERVER."
-        command = Script(title, (streams, server), setup + asked_of(plainly, seen), start).write(outcome, folder)
-        return f"LLAMA_SERVER={shlex.quote(str(self._program))} {command}"
+        uncached = f"first_logprobs({plainly}, {seen})"
+        program = Reproducer(title=title, modules=(server,), setup=setup, start=start, uncached=uncached)
+        return f"LLAMA_SERVER={shlex.quote(str(self._program))} {program.write(outcome, folder)}"
 
-    def _arguments(self, model: AnyModel, options: Options) -> tuple[str, str, float, bool]:
-        """A tiny model answers quickly, and its weights hold it to ASCII."""
+    def _arguments(self, model: AnyModel, options: Options) -> dict[str, Any]:
+        """A tiny model's weights hold it to ASCII."""
         device = "--device none" if self.backend == "cpu" else "--n-gpu-layers 999"
-        patience = (45.0 if is_trained(model) else 10.0) * max(options["n_ctx"] / _QUICK_PROMPT, 1)
-        ascii_only = is_trained(model) or not isinstance(model, Model)
-        return _file_of(model) or "model.gguf", " ".join((*flags(options), device)), patience, ascii_only
+        return {
+            "model": _file_of(model) or "model.gguf",
+            "flags": " ".join((*flags(options), device)),
+            "ascii_only": is_trained(model) or not isinstance(model, Model),
+        }
 
     def _defaults(self, model: AnyModel) -> Options:
         return {name: values[0] for name, values in self.options(model).items()}

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kvcheck.errors import Unsupported
-from kvcheck.native.binding import Library
+from kvcheck import CannotShift, Unsupported
+from kvcheck.ext.llama_cpp import Library
 from kvcheck.targets.llama_cpp.patches import axes_of, input_of
-from kvcheck.targets.protocol import CannotShift
 from kvengine import Aborted, Batch, Patch, Refused
 from kvengine.ext import HostArray
 

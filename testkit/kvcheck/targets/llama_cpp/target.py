@@ -1,28 +1,28 @@
 """The llama.cpp target. Making it reads only the header; the library is loaded by the process that opens a context."""
 
 import functools
+import importlib
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import Case, ContextOptions
-from kvcheck.cases.outcome import Outcome
-from kvcheck.errors import Unsupported, UsageError
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.models.gguf.model import GgufFile
-from kvcheck.models.long_tail import installed
-from kvcheck.models.sizes import NEVER_CROSSED
-from kvcheck.native.binding import Library, read_header
-from kvcheck.native.build import Build, find_build
-from kvcheck.native.version import build_version
-from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck import AnyModel, Arithmetic, Capabilities, Case, ContextOptions, Outcome, Unsupported, UsageError
+from kvcheck.ext import Transcript
+from kvcheck.ext.llama_cpp import (
+    NEVER_CROSSED,
+    Build,
+    GgufFile,
+    Library,
+    build_version,
+    find_build,
+    installed,
+    read_header,
+)
 from kvcheck.targets.llama_cpp.interface import Interface
-from kvcheck.targets.llama_cpp.reproducer import Program, command
+from kvcheck.targets.llama_cpp.reproducer import CProgram, command
 from kvcheck.targets.llama_cpp.rules import PRECONDITIONS, QUIRKS, REFUSALS
 from kvcheck.targets.llama_cpp.session import LlamaCppSession
-from kvcheck.targets.protocol import Capabilities
-from kvcheck.targets.setup import suited
 from kvengine import Blueprint, Model
 
 _LIMITS = {"n_ctx": 2**17, "n_seq_max": 256, "n_ubatch": 2048, "n_rollback": 64, "position": 2**31 - 2}
@@ -31,20 +31,33 @@ _MOST_HALF_PRECISION_LAYERS = 16
 """A deeper model can magnify half-precision rounding past its tolerance, as the tiny gemma3n does."""
 
 
-class LlamaCppTarget:
-    name = "llama.cpp"
+class FromABuild:
+    """What the library's target and the server's have in common."""
+
     isolated = True
     model_format = "gguf"
+    devices = ("cpu", "cuda")
+    releases = ("9222", "llama-cpp-python-0.3.38")
+    install = "micromamba create -p DIR -c conda-forge llama.cpp, and then --lib DIR"
 
     def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
-        if backend not in ("cpu", "cuda"):
-            raise UsageError(f"llama.cpp runs on the backend cpu or cuda, not {backend}")
         self.backend = backend
         self.build = find_build(lib)
         self.version = build_version(self.build.library)
+
+
+class LlamaCppTarget(FromABuild):
+    name = "llama.cpp"
+
+    def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
+        super().__init__(backend, lib)
         self._ffi = read_header(self.build.header)
         self._interface = Interface.of(self.build.header, self._ffi)
         self._models: dict[tuple[AnyModel, int], Any] = {}
+
+    def before_fork(self) -> None:
+        """Making it has read the header, and loaded no library."""
+        importlib.import_module("gguf")
 
     def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:
         spec = model.memory_spec
@@ -81,7 +94,7 @@ class LlamaCppTarget:
                 *(name for name in ("cache_type", "flash_attn") if spec.attention and name not in menu),
             ),
             hparams=pins_of(model, self.build),
-            arithmetic=arithmetic_of(model, options.flash_attn, self.backend),
+            arithmetic=arithmetic_of(model, self.backend, flash_attn=options.flash_attn),
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
@@ -99,9 +112,8 @@ class LlamaCppTarget:
         return LlamaCppSession(self._library, loaded, model.n_vocab, fields, self._interface.has_process)
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
-        case = suited(case, self)
-        capabilities = self.capabilities(case.build_model(), case.context)
-        Program(case, outcome, self.version, self._interface, capabilities, self._offloaded(case.context)).save(folder)
+        transcript = Transcript(self, case, outcome)
+        CProgram(transcript, self.version, self._interface, self._offloaded(case.memory_options)).save(folder)
         return command(self.build, case)
 
     def _offloaded(self, options: ContextOptions) -> int:
@@ -129,8 +141,9 @@ class LlamaCppTarget:
                 params.use_mmap = False
             lib.errors.clear()
             with tempfile.TemporaryDirectory() as folder:
-                if not (path := isinstance(model, GgufFile) and model.path):
-                    model.save(path := Path(folder, "model.gguf"))
+                path = model.path if isinstance(model, GgufFile) else Path(folder, "model.gguf")
+                if not isinstance(model, GgufFile):
+                    model.save(path)
                 loaded = lib.llama_model_load_from_file(bytes(path), params)
             if not loaded:
                 raise Unsupported(f"llama.cpp does not load this {model.arch}: {lib.first_error}")
@@ -138,7 +151,7 @@ class LlamaCppTarget:
         return self._models[model, n_gpu_layers]
 
 
-def arithmetic_of(model: AnyModel, flash_attn: bool, backend: str) -> Arithmetic:
+def arithmetic_of(model: AnyModel, backend: str, *, flash_attn: bool) -> Arithmetic:
     # Flash attention accumulates in half precision, and GELU comes from a half-precision table.
     half = (flash_attn and bool(model.memory_spec.attention)) or "gelu" in _op_names(model) or backend == "cuda"
     return Arithmetic("f16" if half else "f32", f32_angles=True, half_sums=flash_attn, exact_halves=backend == "cpu")

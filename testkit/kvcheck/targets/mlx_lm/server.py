@@ -13,11 +13,12 @@ import mlx.core as mx
 from mlx_lm import server
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
-from kvcheck.targets.serving.client import N_TOP, Query, Token, Update
+from kvcheck import Query, Token, Update
+from kvcheck.ext import N_TOP
 
 
 class _Generator(server.ResponseGenerator):  # type: ignore[misc]
-    """Its thread runs only during `advance`, so that a case does the same every time. Prompts are token ids."""
+    """Its thread runs only during `advance`, so that a case does the same every time."""
 
     def __init__(self, provider: Any, cache: Any) -> None:
         self.error: Exception | None = None
@@ -43,9 +44,9 @@ class _Generator(server.ResponseGenerator):  # type: ignore[misc]
             raise SystemExit  # sooner than by the loop's own end, which collects garbage
         return super()._next_request()
 
-    def _run_generate(self) -> None:
+    def _generate(self) -> None:
         try:
-            self._generate()
+            super()._generate()
         except Exception as error:  # the server logs it, and serves nothing more
             self.error = error
         except SystemExit:
@@ -53,15 +54,13 @@ class _Generator(server.ResponseGenerator):  # type: ignore[misc]
         finally:
             self._paused.release()
 
-    def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
-        return list(request.prompt), [list(request.prompt)], ["assistant"], "normal", None
-
 
 class MlxServer:
     def __init__(self, model: Any, draft_model: Any, tokenizer: Any, options: Mapping[str, Any]) -> None:
         mx.eval(model, draft_model)  # a lazy array can be computed only by the thread that made it
         tokenizer = copy.copy(tokenizer)
-        tokenizer.eos_token_ids = set()
+        tokenizer.eos_token_ids = {2**31 - 1}  # no token ends an answer, but some releases need one
+        vars(tokenizer)["encode"] = list  # prompts are token ids already
         self._options = options
         self._cache = LRUPromptCache(options["prompt_cache_size"])
         self._cache._lru.pop = self._counting(self._cache._lru.pop)

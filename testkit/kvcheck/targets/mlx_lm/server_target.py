@@ -6,18 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Outcome
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.models.draft import draft_model
-from kvcheck.models.tiny import tiny_model
-from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck import AnyModel, Arithmetic, Case, Features, Outcome, Server, tiny_model
+from kvcheck.ext import Options, Reproducer, draft_model, options_of
 from kvcheck.targets.mlx_lm.session import dialect_for
-from kvcheck.targets.mlx_lm.target import REQUIRED, MlxLmTarget, loaded
-from kvcheck.targets.serving.client import Server
-from kvcheck.targets.serving.protocol import Features, Options
-from kvcheck.targets.serving.reproducer import Script
-from kvcheck.targets.serving.setup import options_of
+from kvcheck.targets.mlx_lm.target import REQUIRED, MlxLm, loaded
 from kvengine import Model
 
 _SETUP = """\
@@ -28,20 +20,13 @@ from mlx_lm.utils import load_model, load_tokenizer
 folder = Path("model")
 {load}
 draft = load_model(Path("draft"))[0] if {drafts} else None
-
-
-def uncached(text):
-    return cacheless(model, text)
 """
 
 
-class MlxServerTarget:
+class MlxServerTarget(MlxLm):
     name = "mlx-lm-server"
-    model_format = "hf"
     examples = 5
-
-    def __init__(self, backend: str = "cpu") -> None:
-        self.version = MlxLmTarget(backend).version
+    replaces = ("the tokenizer", "the model provider", "the generator's wait for requests")
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         drafts = isinstance(model, Model) and not model.memory_spec.states  # it refuses to draft for a state
@@ -52,7 +37,7 @@ class MlxServerTarget:
             "prefill_step_size": (2048, 2048, 4, 8),
             "decode_concurrency": (32, 32, 1, 2),
             "prompt_concurrency": (8, 8, 1, 2),
-            "n_draft": (0, *(0, 0, 0, 1, 3) * drafts),
+            "n_draft": (0, 0, 0, 0, 1, 3) if drafts else (0,),
         }
 
     def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
@@ -85,7 +70,9 @@ class MlxServerTarget:
                 dialect.save(draft_model(model), folder / "draft")
         setup = _SETUP.format(load=dialect.load, drafts=drafts)
         start = f"MlxServer(model, draft, load_tokenizer(folder), {options})"
-        return Script(f"Written for mlx-lm {self.version}.", (server,), setup, start).write(outcome, folder)
+        title, uncached = f"Written for mlx-lm {self.version}.", "cacheless(model, text)"
+        program = Reproducer(title=title, modules=(server,), setup=setup, start=start, uncached=uncached)
+        return program.write(outcome, folder)
 
 
 @functools.lru_cache(maxsize=4)

@@ -5,13 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from kvcheck.cases.case import ContextOptions
-from kvcheck.errors import Unsupported
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.targets.mlx_lm.folder import adapt_folder
-from kvcheck.targets.scripted.cache import Cache, Row
-from kvcheck.targets.scripted.program import Dialect
-from kvcheck.targets.scripted.session import ScriptedSession
+from kvcheck import AnyModel, ContextOptions, Unsupported
+from kvcheck.ext.scripted import Cache, Dialect, Row, ScriptedSession, adapt_folder
 
 GROUP_SIZE = 32
 """The smallest that MLX quantises."""

@@ -3,15 +3,20 @@
 import functools
 from typing import Any
 
-from kvcheck.cases.case import ContextOptions
-from kvcheck.errors import Unsupported
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck import AnyModel, Arithmetic, Capabilities, ContextOptions, Rule, Unsupported
+from kvcheck.ext import summary
+from kvcheck.ext.scripted import (
+    LIMITS,
+    MOST_MODELS,
+    OPS,
+    PRECONDITIONS,
+    Program,
+    PythonLibrary,
+    ScriptedTarget,
+    load,
+    rewinds_lossy_cache,
+)
 from kvcheck.targets.mlx_lm.session import GROUP_SIZE, MlxLmSession, dialect_for
-from kvcheck.targets.protocol import Capabilities, Rule
-from kvcheck.targets.scripted.program import Program
-from kvcheck.targets.scripted.rules import LIMITS, OPS, PRECONDITIONS, rewinds_lossy_cache
-from kvcheck.targets.scripted.target import MOST_MODELS, ScriptedTarget, load, summary
 
 REQUIRED: dict[str, dict[str, Any]] = {"llama4": {"n_expert_used": 1}, "glm-dsa": {"index_layers": (0, 1, 2)}}
 """Hyperparameters without which mlx-lm does not load a model."""
@@ -19,10 +24,15 @@ REQUIRED: dict[str, dict[str, Any]] = {"llama4": {"n_expert_used": 1}, "glm-dsa"
 REFUSALS = (Rule("a full window or a state cannot be trimmed, as can_trim_prompt_cache says", rewinds_lossy_cache),)
 
 
-class MlxLmTarget(ScriptedTarget):
-    name = "mlx-lm"
-    extra = "mlx"
+class MlxLm(PythonLibrary):
+    distribution = "mlx-lm"
+    releases = ("0.32.2",)
+    install = "pip install '.[mlx]', in a clone of kvcheck"
     modules = ("mlx_lm", "mlx")
+
+
+class MlxLmTarget(MlxLm, ScriptedTarget):
+    name = "mlx-lm"
     caches = ("default", "batch", "left")
     model_format = "mlx"
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvcheck.targets.serving.client import common_length
+from kvcheck.ext import common_length
 from kvengine import Context, HistoryLost, MemoryFull
 
 
 @dataclass(eq=False)
-class Entry:
+class Prefix:
     tokens: list[int]
     salt: str | None
     place: int | bytes
@@ -27,9 +27,9 @@ class PrefixCache:
         self._n_resident = n_resident
         self._n_offloaded = n_offloaded
         self._free = list(range(context.options.n_seq_max))
-        self._resident: list[Entry] = []  # the least recently used first
-        self._leaving: list[Entry] = []  # evicted, and waiting for their transfer
-        self._offloaded: list[Entry] = []
+        self._resident: list[Prefix] = []  # the least recently used first
+        self._leaving: list[Prefix] = []  # evicted, and waiting for their transfer
+        self._offloaded: list[Prefix] = []
 
     def take(self) -> int:
         if not self._free:
@@ -44,7 +44,7 @@ class PrefixCache:
         """`seq` holds exactly these tokens. Where a window or a state cannot go back, this is a checkpoint."""
         copy = self.take()
         self._memory.seq_cp(seq, copy)
-        self._resident.append(Entry(list(tokens), salt, copy))
+        self._resident.append(Prefix(list(tokens), salt, copy))
         if len(self._resident) > self._n_resident:
             self._leaving.append(self._resident.pop(0))
 
@@ -84,12 +84,12 @@ class PrefixCache:
             pass
         self._offloaded.clear()
 
-    def _match(self, entry: Entry, tokens: list[int]) -> int:
+    def _match(self, entry: Prefix, tokens: list[int]) -> int:
         """Whole blocks, or else the whole entry."""
         common = common_length(entry.tokens, tokens)
         return common if common == len(entry.tokens) else common - common % self._block_size
 
-    def _copy(self, entry: Entry, seq: int, length: int) -> bool:
+    def _copy(self, entry: Prefix, seq: int, length: int) -> bool:
         try:
             if isinstance(entry.place, bytes):
                 self._context.load_state(entry.place, seq)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvcheck.targets.serving.client import N_TOP, Query, Token, Update
+from kvcheck import Query, Token, Update
+from kvcheck.ext import N_TOP
 from kvengine import Batch, Context, MemoryFull, Model
 from kvengine.ext import HostArray
 

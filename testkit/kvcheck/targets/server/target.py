@@ -4,10 +4,8 @@ import importlib.metadata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvcheck.errors import Unsupported, UsageError
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.models.draft import draft_model
-from kvcheck.targets.serving.protocol import Features, Options
+from kvcheck import AnyModel, Features, Unsupported
+from kvcheck.ext import Options, draft_model
 from kvengine import Model
 
 from .scheduler import Scheduler, Settings
@@ -15,12 +13,9 @@ from .scheduler import Scheduler, Settings
 
 class ServerTarget:
     name = "server"
+    version = importlib.metadata.version("kvcheck")
+    devices = ("cpu",)
     examples = 50
-
-    def __init__(self, backend: str = "cpu") -> None:
-        if backend != "cpu":
-            raise UsageError(f"{self.name} runs on the backend cpu, not {backend}")
-        self.version = importlib.metadata.version("kvcheck")
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         menu = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from kvcheck.targets.serving.client import Query, Token, Update
+from kvcheck import Query, Token, Update
 
 
 class BatchingServer:

@@ -5,39 +5,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Outcome
-from kvcheck.errors import Unsupported
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.oracle.tolerance import Arithmetic
-from kvcheck.targets.scripted.target import summary
-from kvcheck.targets.serving.client import Server
-from kvcheck.targets.serving.protocol import Features, Options
-from kvcheck.targets.serving.reproducer import Script
-from kvcheck.targets.serving.setup import options_of
+from kvcheck import AnyModel, Arithmetic, Case, Features, Outcome, Server, Unsupported
+from kvcheck.ext import Options, Reproducer, options_of, summary
 from kvcheck.targets.transformers.loading import loaded
-from kvcheck.targets.transformers.target import TransformersTarget
+from kvcheck.targets.transformers.target import Transformers
 
 _NAMES = {"block_size": "page_size", "n_batch": "max_batch_tokens", "n_seq_max": "max_requests_per_batch"}
+_NO_CAP = {"score_cap": 1e6}
+"""Its paged attention leaves the scores uncapped."""
 _SETUP = """\
 from transformers import AutoModelForCausalLM
 
 folder = "model"
 {load}
-
-
-def uncached(text):
-    return cacheless(model, text)
 """
 
 
-class BatchingTarget:
+class BatchingTarget(Transformers):
     name = "transformers-batching"
-    model_format = "hf"
     examples = 15
-
-    def __init__(self, backend: str = "cpu") -> None:
-        self.version = TransformersTarget(backend).version
+    replaces = ("the generation thread",)
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         """By default the library would size its cache to the machine's memory."""
@@ -65,6 +52,7 @@ class BatchingTarget:
             # No blocks are shared in a model with windows.
             events=("preemptions",) if model.memory_spec.windows else ("hits", "evictions", "preemptions"),
             arithmetic=Arithmetic(f32_angles=True, exact_halves=True),
+            hparams=_NO_CAP if any(layer.softcap for layer in model.memory_spec.attention) else {},
         )
 
     def start(self, model: AnyModel, options: Options) -> Server:
@@ -85,7 +73,9 @@ class BatchingTarget:
         if not (folder / "model").exists():
             dialect.save(model, folder / "model")
         setup, start = _SETUP.format(load=dialect.load), f"BatchingServer(model, {_config(options)})"
-        return Script(f"Written for transformers {self.version}.", (batching,), setup, start).write(outcome, folder)
+        title, uncached = f"Written for transformers {self.version}.", "cacheless(model, text)"
+        program = Reproducer(title=title, modules=(batching,), setup=setup, start=start, uncached=uncached)
+        return program.write(outcome, folder)
 
 
 def _config(options: Options) -> dict[str, Any]:

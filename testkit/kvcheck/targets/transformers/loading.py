@@ -7,11 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvcheck.errors import Unsupported
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.oracle.tolerance import ROUNDING, relative_errors
-from kvcheck.targets.scripted.program import Dialect, Program
-from kvcheck.targets.scripted.target import MOST_MODELS, load, summary
+from kvcheck import AnyModel, Unsupported
+from kvcheck.ext import summary
+from kvcheck.ext.scripted import MOST_MODELS, ROUNDING, Dialect, Program, load, relative_errors
 from kvengine import Model
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")

@@ -5,11 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from kvcheck.cases.case import ContextOptions
-from kvcheck.errors import Unsupported
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.targets.scripted.cache import Cache, Row
-from kvcheck.targets.scripted.session import ScriptedSession
+from kvcheck import AnyModel, ContextOptions, Unsupported
+from kvcheck.ext.scripted import Cache, Row, ScriptedSession
 from kvcheck.targets.transformers.loading import Loaded, padding_arguments
 from kvengine import Model, Refused
 
@@ -53,7 +50,7 @@ class TransformersSession(ScriptedSession):
         if row.seq is None:
             return [0] * n
         tokens = feeds.get(row.seq, [])[:n]
-        blank, first = [0] * (n - len(tokens)), cache.width + len(tokens) * self._pads_right
+        blank, first = [0] * (n - len(tokens)), cache.width + (len(tokens) if self._pads_right else 0)
         cache.rows[index] = replace(row, padding=row.padding.union(range(first, first + len(blank))))
         return tokens + blank if self._pads_right else blank + tokens
 

@@ -2,33 +2,36 @@
 
 from typing import Any
 
-from kvcheck.cases.case import ContextOptions
-from kvcheck.cases.decode import Decode
-from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import SeqCp, SeqRm
-from kvcheck.errors import Unsupported
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.oracle.contract import Verdict
-from kvcheck.oracle.history import History
-from kvcheck.oracle.tolerance import Arithmetic
-from kvcheck.targets.protocol import Capabilities, Rule
-from kvcheck.targets.scripted.rules import LIMITS, OPS, PRECONDITIONS, rewinds_lossy_cache
-from kvcheck.targets.scripted.target import ScriptedTarget
+from kvcheck import (
+    AnyModel,
+    Arithmetic,
+    Capabilities,
+    ContextOptions,
+    Decode,
+    History,
+    Rule,
+    Ruling,
+    SeqCp,
+    SeqRm,
+    Unsupported,
+)
+from kvcheck.ext import Operation
+from kvcheck.ext.scripted import LIMITS, OPS, PRECONDITIONS, PythonLibrary, ScriptedTarget, rewinds_lossy_cache
 from kvcheck.targets.transformers.loading import loaded
 from kvcheck.targets.transformers.session import TransformersSession
 
 
-def _may_be_padded(history: History, op: Operation, verdict: Verdict) -> bool:
+def _may_be_padded(history: History, op: Operation, ruling: Ruling) -> bool:
     options = history.options
     return isinstance(op, Decode) and options.cache == "static" and options.kv_unified and options.n_seq_max > 1
 
 
-def _pads_static_alibi(history: History, op: Operation, verdict: Verdict) -> bool:
-    new = [after for before, after in zip(history.seqs, verdict.after.seqs, strict=True) if not before.entries]
-    return _may_be_padded(history, op, verdict) and len({len(sequence.entries) for sequence in new} - {0}) > 1
+def _pads_static_alibi(history: History, op: Operation, ruling: Ruling) -> bool:
+    new = [after for before, after in zip(history.seqs, ruling.after.seqs, strict=True) if not before.entries]
+    return _may_be_padded(history, op, ruling) and len({len(sequence.entries) for sequence in new} - {0}) > 1
 
 
-def _may_end_in_padding(history: History, op: Operation, verdict: Verdict) -> bool:
+def _may_end_in_padding(history: History, op: Operation, ruling: Ruling) -> bool:
     options = history.options
     return isinstance(op, SeqRm | SeqCp) and options.cache == "right" and options.kv_unified and options.n_seq_max > 1
 
@@ -46,9 +49,15 @@ REFUSALS = (
 )
 
 
-class TransformersTarget(ScriptedTarget):
-    name = extra = "transformers"
+class Transformers(PythonLibrary):
+    distribution = "transformers"
+    releases = ("5.27.1",)
+    install = "pip install '.[transformers]', in a clone of kvcheck"
     modules = ("transformers", "torch")
+
+
+class TransformersTarget(Transformers, ScriptedTarget):
+    name = "transformers"
     caches = ("default", "select", "static", "right")
 
     def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:

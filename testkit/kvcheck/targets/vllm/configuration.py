@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from vllm import ModelRegistry
-from vllm import config as configs
+from vllm import ModelRegistry, config as configs
 
 _ARCHITECTURE = "StandIn"
 

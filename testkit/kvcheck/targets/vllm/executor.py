@@ -1,6 +1,6 @@
 """What vLLM's engine core takes for its workers: it declares the layers, and hands each step to the runner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,10 +11,10 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
+from kvcheck.ext import Slots
 from kvcheck.targets.vllm.memory import Layer, Memory
 from kvcheck.targets.vllm.offloading import Connector, NativeConnector, SimpleConnector
 from kvcheck.targets.vllm.runner import Runner
-from kvcheck.targets.vllm.texts import Text
 from kvcheck.targets.vllm.transfers import Link
 
 _HEAD_SIZE = 512
@@ -39,10 +39,10 @@ class Machine:
 
 
 class Executor:
-    def __init__(self, config: Any, machine: Machine, texts: Mapping[str, Text]) -> None:
-        self._config, self._machine, self._texts = config, machine, texts
+    def __init__(self, config: Any, machine: Machine, slots: Slots) -> None:
+        self._config, self._machine = config, machine
         self._layers = {f"model.layers.{i}.{layer.kind}": layer for i, layer in enumerate(machine.layers)}
-        self.memory = Memory(texts)
+        self.memory = Memory(slots)
 
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
         return [{name: self._declare(layer) for name, layer in self._layers.items()}]
@@ -84,7 +84,7 @@ class Executor:
         config.cache_config.hash_block_size = cache.hash_block_size  # [worker/gpu_worker.py]
         config.cache_config.cache_hit_alignment_tokens = cache.cache_hit_alignment_tokens
         self.connector = self._connect(config.kv_transfer_config, cache.kv_cache_tensors[0].size // cache.num_blocks)
-        self.runner = Runner(config, cache.kv_cache_groups, self._layers, self._texts, self.memory, self.connector)
+        self.runner = Runner(config, cache.kv_cache_groups, self._layers, self.memory, self.connector)
         self.take_draft_token_ids = self.runner.take_draft_token_ids
 
     def _connect(self, transfer: Any, block_bytes: int) -> Connector:

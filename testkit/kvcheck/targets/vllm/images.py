@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kvcheck.targets.serving.client import Breach
-from kvcheck.targets.vllm.memory import Row
+from kvcheck.ext import Breach
+from kvcheck.targets.vllm.memory import RunnerRow
 
 
 class Encoder:
@@ -22,7 +22,7 @@ class Encoder:
         for id, indices in output.scheduled_encoder_inputs.items():
             self._encoded.update(self._features[id][i].identifier for i in indices if self._pixels[id, i] is not None)
 
-    def gather(self, id: str, row: Row) -> None:
+    def gather(self, id: str, row: RunnerRow) -> None:
         for feature in self._features[id]:
             start, length = feature.mm_position.offset, feature.mm_position.length
             if start < row.stop and row.start < start + length and feature.identifier not in self._encoded:

@@ -1,15 +1,14 @@
-"""The stand-in for the cache's tensors: blocks whose slots hold marks."""
+"""The stand-in for the cache's tensors: blocks whose slots hold fingerprints."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvcheck.targets.serving.client import Breach
-from kvcheck.targets.vllm.texts import Slot, Text, author
+from kvcheck.ext import UNWRITTEN, Breach, Completion, Slot, Slots
 
 NULL_BLOCK = 0
-UNWRITTEN, ZEROS, SCRATCH = "nothing yet", "zeros", "a draft that was not accepted"
+ZEROS, SCRATCH = "zeros", "a draft that was not accepted"
 
 
 class Layer(NamedTuple):
@@ -26,7 +25,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Lane:
-    """The layers of one kind in one group. They all hold the same marks."""
+    """The layers of one kind in one group. They all hold the same fingerprints."""
 
     group: int
     layer: Layer
@@ -49,10 +48,10 @@ class Block:
 
 
 @dataclass
-class Row:
+class RunnerRow:
     """What the runner keeps of a request [worker/gpu/states.py], and its share of the step."""
 
-    text: Text
+    text: Completion
     tables: list[list[int]]
     n_prefill: int
     n_known: int
@@ -72,7 +71,7 @@ class Row:
 
     def computed(self) -> list[Slot]:
         """For each of the step's tokens."""
-        return self.text.marks[self.start : self.n_kept] + [SCRATCH] * (self.stop - self.n_kept)
+        return self.text.fingerprints[self.start : self.n_kept] + [SCRATCH] * (self.stop - self.n_kept)
 
     def block(self, lane: Lane, column: int) -> int:
         if column >= len(table := self.tables[lane.group]):
@@ -82,21 +81,22 @@ class Row:
 
 
 class Memory:
-    def __init__(self, texts: Mapping[str, Text]) -> None:
+    def __init__(self, slots: Slots) -> None:
         self.blocks: defaultdict[int, Block] = defaultdict(Block)
         self.step = 0
         self.written_at: dict[int, int] = {}
         """The last step that wrote each block."""
-        self._texts = texts
+        self.slots = slots
 
     def put(self, id: int, block: Block) -> None:
         self.blocks[id], self.written_at[id] = block, self.step
 
-    def open(self, row: Row, lane: Lane, id: int, length: int) -> list[Slot]:
+    def open(self, row: RunnerRow, lane: Lane, id: int, length: int) -> list[Slot]:
         """The lane's slots in a block, to be written."""
         block, self.written_at[id] = self.blocks[id], self.step
         if lane not in block.lanes:
-            if (old := next(iter(block.lanes), lane)).group != lane.group:
+            old = next(iter(block.lanes), lane)
+            if old.group != lane.group:
                 # A state's bytes may be NaN as keys, which masking does not remove [core/sched/output.py].
                 if old.layer.kind == "state" != lane.layer.kind:
                     raise Breach("a block that held a state was not zeroed", f"It is block {id}.", row.text.query.id)
@@ -104,7 +104,7 @@ class Memory:
             block.lanes[lane] = [block.blank] * length
         return block.lanes[lane]
 
-    def write(self, row: Row, lane: Lane, start: int, values: Sequence[Slot]) -> None:
+    def write(self, row: RunnerRow, lane: Lane, start: int, values: Sequence[Slot]) -> None:
         """[worker/gpu/block_table.py: _compute_slot_mappings_kernel]"""
         size, stop = lane.block_size, start + len(values)
         for edge in range(start - start % size, stop if values else 0, size):
@@ -114,26 +114,17 @@ class Memory:
             low, high = max(start, edge), min(stop, edge + size)
             self.open(row, lane, id, size)[low - edge : high - edge] = values[low - start : high - start]
 
-    def attend(self, row: Row, lane: Lane, stop: int, shift: int = 0) -> None:
-        """Read all that the step's tokens can see. A slot must hold the mark that is `shift` positions on."""
+    def attend(self, row: RunnerRow, lane: Lane, stop: int, ahead: int = 0) -> None:
+        """Read all that the step's tokens can see."""
         first, size, table = lane.layer.first_seen(row.start), lane.block_size, row.tables[lane.group]
-        slots: list[Slot] = []
+        found: list[Slot] = []
         for id in table[first // size : (stop - 1) // size + 1]:
-            slots += self.blocks[id].slots(lane, size)
-        slots = slots[first % size : first % size + stop - first]
-        if slots != row.text.marks[first + shift : stop + shift]:
-            for position, slot in enumerate(slots, first):
-                self.expect(row, lane, table[position // size], slot, position, shift)
+            found += self.read(id, lane, size)
+        found = found[first % size : first % size + stop - first]
+        reader = f"a {lane.layer.kind} layer"
+        self.slots.compare(
+            found, row.text, first, where=lambda at: f"block {table[at // size]}", reader=reader, ahead=ahead
+        )
 
-    def expect(self, row: Row, lane: Lane, id: int, slot: Slot, position: int, shift: int = 0) -> None:
-        if slot == row.text.marks[position + shift]:
-            return
-        request = row.text.query.id
-        what = whose = "the null block" if id == NULL_BLOCK else str(slot)
-        leaks = False
-        if found := author(slot, {"": row.text, **self._texts}):
-            leaks = found[0] is not row.text
-            what = "another text" if leaks else "another position"
-            whose = f"position {found[1] - shift} of request {found[0].query.id}"
-        detail = f"Request {request} reads its position {position} in block {id}, and finds {whose}."
-        raise Breach(f"a {lane.layer.kind} layer reads {what}", detail, request, leaks)
+    def read(self, id: int, lane: Lane, length: int) -> list[Slot]:
+        return ["the null block"] * length if id == NULL_BLOCK else self.blocks[id].slots(lane, length)

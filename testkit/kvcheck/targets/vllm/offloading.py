@@ -7,7 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import Offlo
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
-from kvcheck.targets.serving.client import Breach
+from kvcheck.ext import Breach
 from kvcheck.targets.vllm.memory import Block, Memory
 from kvcheck.targets.vllm.transfers import Link, Transfers
 
@@ -91,7 +91,8 @@ class NativeConnector(Connector):
             self.counts["failed transfers"] += transfer.fails
             if request := self._loading.pop(transfer.id, None):
                 received.add(request)
-                failed.update([request] * transfer.fails)
+                if transfer.fails:
+                    failed.add(request)
         self.failed |= failed
         report = done if done.completed_jobs else None
         return KVConnectorOutput(

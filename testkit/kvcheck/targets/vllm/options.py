@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvcheck.targets.serving.protocol import Options
+from kvcheck.ext import Options
 from kvengine.ext import MemorySpec
 
 Menu = Mapping[str, Sequence[Any]]

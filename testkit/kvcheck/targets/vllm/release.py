@@ -5,7 +5,8 @@ import functools
 import importlib
 import importlib.metadata
 
-from kvcheck.errors import UsageError, described
+from kvcheck import UsageError
+from kvcheck.ext import described
 
 TESTED = ("0.35.0",)
 
@@ -38,15 +39,9 @@ _FIELDS = {
 or that have no bearing on blocks."""
 
 
-def installed() -> str:
-    try:
-        return importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        raise UsageError("vLLM is not installed. Without a GPU, ci/install-vllm makes an environment for it") from None
-
-
 def refusal(reason: str) -> UsageError:
-    return UsageError(f"vLLM {installed()} cannot be checked: {reason}. kvcheck was tested with {', '.join(TESTED)}")
+    version = importlib.metadata.version("vllm")
+    return UsageError(f"vLLM {version} cannot be checked: {reason}. kvcheck was tested with {', '.join(TESTED)}")
 
 
 @functools.cache

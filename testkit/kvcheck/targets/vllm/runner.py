@@ -7,12 +7,11 @@ from typing import Any
 
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from kvcheck.targets.serving.client import Breach
+from kvcheck.ext import Breach
 from kvcheck.targets.vllm.images import Encoder
-from kvcheck.targets.vllm.memory import SCRATCH, ZEROS, Block, Lane, Layer, Memory, Row
+from kvcheck.targets.vllm.memory import SCRATCH, ZEROS, Block, Lane, Layer, Memory, RunnerRow
 from kvcheck.targets.vllm.offloading import Connector
 from kvcheck.targets.vllm.states import States, move_to_the_steps_end, save_crossed_edges
-from kvcheck.targets.vllm.texts import Text
 
 
 class Runner:
@@ -21,13 +20,12 @@ class Runner:
         config: Any,
         groups: Sequence[Any],
         layers: Mapping[str, Layer],
-        texts: Mapping[str, Text],
         memory: Memory,
         connector: Connector,
     ) -> None:
         self.counts: Counter[str] = Counter()
-        self._config, self._texts, self._memory, self._connector = config, texts, memory, connector
-        self._rows: dict[str, Row] = {}
+        self._config, self._memory, self._connector = config, memory, connector
+        self._rows: dict[str, RunnerRow] = {}
         self._encoder, self._dice = Encoder(), random.Random(0)
         self._widths = [group.block_table_width(config, config.model_config.max_model_len) for group in groups]
         lanes = [
@@ -76,9 +74,9 @@ class Runner:
 
     def _add_requests(self, output: Any) -> None:
         for new in output.scheduled_new_reqs:
-            text, n = self._texts[new.req_id], len(new.prefill_token_ids)
+            text, n = self._memory.slots.completions[new.req_id], len(new.prefill_token_ids)
             text.grow(n)
-            self._rows[new.req_id] = row = Row(text, [[] for _ in self._widths], n, n, new.num_computed_tokens)
+            self._rows[new.req_id] = row = RunnerRow(text, [[] for _ in self._widths], n, n, new.num_computed_tokens)
             row.column = (row.start - 1) // self._state_block if self._state_block else 0
             adapter = new.lora_request and new.lora_request.lora_name
             _require(list(new.prefill_token_ids) == text.tokens[:n], "a request is sent with other tokens", row)
@@ -106,13 +104,13 @@ class Runner:
             for src, dst in copies:
                 memory.put(dst, memory.blocks[src].copy())
 
-    def _append(self, row: Row, blocks: Sequence[list[int]]) -> None:
+    def _append(self, row: RunnerRow, blocks: Sequence[list[int]]) -> None:
         """A table only grows: the runner is not told of blocks that are freed [worker/gpu/block_table.py]."""
         for table, new, width in zip(row.tables, blocks, self._widths, strict=True):
             table.extend(new)
             _require(len(table) <= width, "a block table outgrows its row", row)
 
-    def _prepare(self, id: str, n_tokens: int, output: Any) -> Row:
+    def _prepare(self, id: str, n_tokens: int, output: Any) -> RunnerRow:
         """Its inputs are more of its prefill, or its last token; and then its drafts [worker/gpu/input_batch.py]."""
         _require(id in self._rows, "a request runs that the runner does not have")
         row = self._rows[id]
@@ -131,14 +129,14 @@ class Runner:
         self._encoder.gather(id, row)
         return row
 
-    def _check_batch(self, batch: Sequence[Row], output: Any) -> None:
+    def _check_batch(self, batch: Sequence[RunnerRow], output: Any) -> None:
         n_tokens, lora = sum(row.n_tokens for row in batch), self._config.lora_config
         _require(n_tokens == output.total_num_scheduled_tokens, "the total of scheduled tokens is wrong")
         _require(n_tokens <= self._config.scheduler_config.max_num_batched_tokens, "a batch outgrows its buffers")
         adapters = {row.text.query.adapter for row in batch} - {None}
         _require(len(adapters) <= lora.max_loras, "a batch has more adapters than slots")  # [../lora/worker_manager.py]
 
-    def _forward(self, batch: Sequence[Row]) -> None:
+    def _forward(self, batch: Sequence[RunnerRow]) -> None:
         """A layer writes the whole batch's keys before it attends, but reads every state before it writes any."""
         for row in batch:
             computed = row.computed()
@@ -153,7 +151,7 @@ class Runner:
             for row in batch:
                 states.write(row)
 
-    def _postprocess(self, batch: Sequence[Row], n_proposed: int) -> None:
+    def _postprocess(self, batch: Sequence[RunnerRow], n_proposed: int) -> None:
         for row in batch:
             row.n_accepted, row.n_proposed = max(row.n_sampled, 1), n_proposed
         if self._state_block:
@@ -163,19 +161,19 @@ class Runner:
         for row in batch:
             row.start, row.n_known = row.n_kept, row.n_known + row.n_sampled
 
-    def _propose(self, batch: Sequence[Row], lane: Lane) -> None:
+    def _propose(self, batch: Sequence[RunnerRow], lane: Lane) -> None:
         """EAGLE's keys at a position are of the next token. A draft model's are not, and it takes one position more.
         Both then write their drafts' keys [worker/gpu/spec_decode/{target_dependent,standalone}_ar/speculator.py]."""
         shift, end = int(self._config.speculative_config.method == "eagle"), self._config.model_config.max_model_len
         for row in batch:
             stop = min(max(row.stop, row.n_kept + row.n_proposed - 1) + 1 - shift, end)
-            kept = row.text.marks[row.start + shift : row.n_kept + shift]
+            kept = row.text.fingerprints[row.start + shift : row.n_kept + shift]
             self._memory.write(row, lane, row.start, kept + [SCRATCH] * (stop - row.n_kept))
         for row in batch:
             self._memory.attend(row, lane, row.n_kept, shift)
 
 
-def _require(condition: bool, breach: str, row: Row | None = None) -> None:
+def _require(condition: bool, breach: str, row: RunnerRow | None = None) -> None:
     """The real runner would raise, or compute from garbage."""
     if not condition:
         raise Breach(breach, "", row.text.query.id if row else None)

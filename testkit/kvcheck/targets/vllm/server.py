@@ -11,10 +11,10 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, 
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager, compute_mm_encoder_budget
 from vllm.v1.engine import EngineCoreRequest, FinishReason, core
 
-from kvcheck.targets.serving.client import Breach, Declined, Query, Stuck, Token, Update
+from kvcheck import Declined, Query, Stuck, Token, Update
+from kvcheck.ext import STOP, Breach, Completion, Slots
 from kvcheck.targets.vllm.executor import Executor, Machine
 from kvcheck.targets.vllm.memory import Block
-from kvcheck.targets.vllm.texts import STOP, Text
 
 core.freeze_gc_heap = functools.cache(core.freeze_gc_heap)  # once is enough, and it takes longer than a case
 
@@ -35,12 +35,13 @@ class Habits:
 class VllmServer:
     def __init__(self, config: Any, machine: Machine, habits: Habits) -> None:
         self._config, self._habits = config, habits
-        self._texts: dict[str, Text] = {}
+        self._slots = Slots()
+        self._texts = self._slots.completions
         self._n_seen: dict[str, int] = {}
         """For each completion that is open, how many of its tokens the client has."""
         self._refusals: list[Update] = []
         self._adapters: dict[str, Any] = {}
-        self._executor = Executor(config, machine, self._texts)
+        self._executor = Executor(config, machine, self._slots)
         self._core = core.EngineCore(config, lambda config: self._executor, False)
         # For a model that takes images, the scheduler would learn their size from the model's processor.
         scheduler = self._core.scheduler
@@ -57,7 +58,10 @@ class VllmServer:
             self._adapters[query.adapter] = LoRARequest(query.adapter, len(self._adapters) + 1, "adapter")
         for index in range(query.n):
             id = f"{index}_{query.id}"
-            self._texts[id], self._n_seen[id] = Text(query, index, self._habits.stop_token), len(query.prompt)
+            self._texts[id], self._n_seen[id] = (
+                Completion(query, index, stops=self._habits.stop_token),
+                len(query.prompt),
+            )
             self._core.add_request(*self._core.preprocess_add_request(self._request(id, query)))
 
     def _request(self, id: str, query: Query) -> Any:
@@ -146,7 +150,7 @@ class VllmServer:
             blocks.update({id: Block("what was computed before a reset") for id in blocks})
 
     def counts(self) -> Mapping[str, int]:
-        return self._executor.runner.counts + self._executor.connector.counts
+        return self._slots.counts() + self._executor.runner.counts + self._executor.connector.counts
 
     def close(self) -> None:
         self._core.scheduler.shutdown()

@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
 
-from kvcheck.targets.vllm.memory import NULL_BLOCK, SCRATCH, Lane, Memory, Row
-from kvcheck.targets.vllm.texts import Slot
+from kvcheck.ext import Slot
+from kvcheck.targets.vllm.memory import NULL_BLOCK, SCRATCH, Lane, Memory, RunnerRow
 
 _PADDED = "a prefill that was padded with drafts"
 _COLLIDED = "a checkpoint that was saved over it"
@@ -20,22 +20,27 @@ class States:
         self._memory, self._lane, self._config, self._alignment = memory, lane, config, checkpoint_alignment
         self._length = 2 + config.num_speculative_tokens
 
-    def move(self, moves: Sequence[tuple[Row, int, int, int]]) -> None:
+    def move(self, moves: Sequence[tuple[RunnerRow, int, int, int]]) -> None:
         """From one column to another, as it was so many tokens into the last step. One kernel moves them all at once
         [worker/mamba_utils.py: _copy_mamba_state_block]."""
         states = [(self._slots(row, src + bias)[0], self._slots(row, src)[1 + bias :]) for row, src, _, bias in moves]
         for (row, _, dst, _), (ssm, conv) in zip(moves, states, strict=True):
             self._write(row, dst, [ssm, *conv])
 
-    def read(self, row: Row) -> None:
+    def read(self, row: RunnerRow) -> None:
         """A first chunk starts from zeros, and a decode from the last token that was accepted."""
         if row.start:
             bias = row.n_accepted - 1 if _is_decode(row) else 0
-            for column, slot in ((row.column + bias, 0), (row.column, 1 + bias)):
-                id = row.block(self._lane, column)
-                self._memory.expect(row, self._lane, id, self._slots(row, column)[slot], row.start - 1)
+            self._expect(row, row.block(self._lane, row.column + bias), 0)
+            self._expect(row, row.block(self._lane, row.column), 1 + bias)
 
-    def write(self, row: Row) -> None:
+    def _expect(self, row: RunnerRow, id: int, slot: int) -> None:
+        found = [self._memory.read(id, self._lane, self._length)[slot]]
+        self._memory.slots.compare(
+            found, row.text, row.start - 1, where=lambda at: f"block {id}", reader="a state layer"
+        )
+
+    def write(self, row: RunnerRow) -> None:
         """A decode keeps the state after each token, for drafts to be rolled back. A prefill keeps the last, and
         perhaps a checkpoint [attention/backends/mamba_attn.py, mamba2_attn.py]."""
         computed = row.computed()
@@ -63,15 +68,15 @@ class States:
     def _whole(self, state: Slot) -> list[Slot]:
         return [state, state] + [SCRATCH] * (self._length - 2)
 
-    def _slots(self, row: Row, column: int) -> list[Slot]:
+    def _slots(self, row: RunnerRow, column: int) -> list[Slot]:
         return self._memory.blocks[row.block(self._lane, column)].slots(self._lane, self._length)
 
-    def _write(self, row: Row, column: int, values: list[Slot]) -> None:
+    def _write(self, row: RunnerRow, column: int, values: list[Slot]) -> None:
         if (id := row.block(self._lane, column)) != NULL_BLOCK:  # the kernels take that for padding
             self._memory.open(row, self._lane, id, self._length)[: len(values)] = values
 
 
-def move_to_the_steps_end(groups: Sequence[States], rows: Sequence[Row], block_size: int) -> None:
+def move_to_the_steps_end(groups: Sequence[States], rows: Sequence[RunnerRow], block_size: int) -> None:
     """[worker/mamba_utils.py: preprocess_mamba_align_fused_kernel]"""
     moves = []
     for row in rows:
@@ -83,7 +88,7 @@ def move_to_the_steps_end(groups: Sequence[States], rows: Sequence[Row], block_s
         group.move(moves)
 
 
-def save_crossed_edges(groups: Sequence[States], rows: Sequence[Row], block_size: int) -> None:
+def save_crossed_edges(groups: Sequence[States], rows: Sequence[RunnerRow], block_size: int) -> None:
     """Where accepted tokens reach a block's edge, that block gets the state at the edge
     [worker/mamba_utils.py: postprocess_mamba_fused_kernel]."""
     moves = []
@@ -97,6 +102,6 @@ def save_crossed_edges(groups: Sequence[States], rows: Sequence[Row], block_size
         group.move(moves)
 
 
-def _is_decode(row: Row) -> bool:
+def _is_decode(row: RunnerRow) -> bool:
     """So is a prompt's last token, once there is a state [worker/gpu/model_runner.py: gather_batch_req_state]."""
     return row.start > 0 and row.n_tokens - row.n_drafts == 1

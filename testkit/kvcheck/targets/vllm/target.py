@@ -5,14 +5,8 @@ import pprint
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Outcome
-from kvcheck.errors import Unsupported, UsageError, described
-from kvcheck.models.catalogue import AnyModel
-from kvcheck.targets.serving.client import Server
-from kvcheck.targets.serving.protocol import Features, Options
-from kvcheck.targets.serving.reproducer import Script
-from kvcheck.targets.serving.setup import options_of
+from kvcheck import AnyModel, Case, Features, Outcome, Server, Unsupported, UsageError
+from kvcheck.ext import Options, Reproducer, described, options_of, version_of
 from kvcheck.targets.vllm import release
 from kvcheck.targets.vllm.memory import Layer
 from kvcheck.targets.vllm.options import (
@@ -27,7 +21,7 @@ from kvcheck.targets.vllm.options import (
 )
 from kvcheck.targets.vllm.transfers import Link
 
-_QUOTED = "host texts memory states images transfers offloading runner executor configuration server"
+_QUOTED = "host memory states images transfers offloading runner executor configuration server"
 """In the order that a reproducer needs them."""
 _SETUP = """\
 def start():
@@ -40,11 +34,14 @@ def start():
 class VllmTarget:
     name = "vllm"
     examples = 100
+    distribution = "vllm"
+    releases = release.TESTED
+    replaces = ("the worker",)
+    devices = ("cpu",)
+    install = "pip install vllm; or, without a GPU, use the python that ci/install-vllm prints"
 
-    def __init__(self, backend: str = "cpu") -> None:
-        if backend != "cpu":
-            raise UsageError(f"{self.name} runs no kernels, so it has no backend {backend}; see --target openai")
-        self.version = release.installed()
+    def before_fork(self) -> None:
+        release.load()  # on a busy machine, it would count as a step that hangs
 
     def options(self, model: AnyModel) -> Menu:
         return menu_for(model.memory_spec)
@@ -73,7 +70,7 @@ class VllmTarget:
             config = configure(**_config(model, options))
             return VllmServer(config, Machine(**_machine(model, options)), Habits(**habits(options)))
         except Exception as error:
-            if self.version not in release.TESTED and isinstance(error, ImportError | AttributeError | TypeError):
+            if version_of(self) not in release.TESTED and isinstance(error, ImportError | AttributeError | TypeError):
                 raise release.refusal(described(error)[0]) from None
             if isinstance(error, ValueError):
                 raise Unsupported(f"vLLM refuses the options: {error}") from None
@@ -85,9 +82,8 @@ class VllmTarget:
         parts = {"config": _config(model, options), "machine": _machine(model, options), "habits": habits(options)}
         setup = _SETUP.format(**{name: _written(part) for name, part in parts.items()})
         modules = [importlib.import_module(f"{__package__}.{name}") for name in _QUOTED.split()]
-        return Script(f"Written for vLLM {self.version}. It needs no GPU.", modules, setup, "start()").write(
-            outcome, folder
-        )
+        title = f"Written for vLLM {version_of(self)}. It needs no GPU."
+        return Reproducer(title=title, modules=modules, setup=setup, start="start()").write(outcome, folder)
 
 
 def _config(model: AnyModel, options: Options) -> dict[str, Any]:

@@ -1,0 +1,10 @@
+"""What the baseline can run, the new build can run. It takes both builds to tell, so the search asks, not a trial."""
+
+from kvcheck.cases.outcome import Kind
+
+LOST_SUPPORT = Kind(
+    "lost support",
+    expected="The model, the options and the calls work, as they did before.",
+    gist=lambda failure: failure.message,
+    has_program=False,
+)

@@ -1,0 +1,66 @@
+"""What targets share. With `kvcheck` itself, it is all that the built-in ones may import; see docs/targets.md.
+
+`kvcheck.ext.scripted` is for a Python library with dense caches, and `kvcheck.ext.llama_cpp` for a llama.cpp build.
+"""
+
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.ops import Shift
+from kvcheck.cases.text_files import write_text
+from kvcheck.errors import described, summary
+from kvcheck.ext.endpoint import Endpoint, LaunchedEndpoint
+from kvcheck.ext.launcher import Launched
+from kvcheck.ext.reproducer import Reproducer
+from kvcheck.ext.streams import ASCII_ONLY, Streams, listed_token
+from kvcheck.ext.transcript import RightRow, Transcript
+from kvcheck.models.draft import draft_model
+from kvcheck.models.protocol import is_trained
+from kvcheck.models.served import ServedModel
+from kvcheck.oracle.contract import edited, room
+from kvcheck.oracle.history import additions, within
+from kvcheck.protocols.client import N_TOP, Answer, Breach, Client, Denied, common_length
+from kvcheck.protocols.declarations import Declarations, version_of
+from kvcheck.protocols.driver import batch_of, follow_up
+from kvcheck.protocols.fingerprints import STOP, UNWRITTEN, Completion, Slot, Slots
+from kvcheck.protocols.serving import Options
+from kvcheck.protocols.serving_setup import options_of
+
+__all__ = [
+    "ASCII_ONLY",
+    "N_TOP",
+    "STOP",
+    "UNWRITTEN",
+    "Answer",
+    "Breach",
+    "Client",
+    "Completion",
+    "Declarations",
+    "Denied",
+    "Endpoint",
+    "Launched",
+    "LaunchedEndpoint",
+    "Operation",
+    "Options",
+    "Reproducer",
+    "RightRow",
+    "ServedModel",
+    "Shift",
+    "Slot",
+    "Slots",
+    "Streams",
+    "Transcript",
+    "additions",
+    "batch_of",
+    "common_length",
+    "described",
+    "draft_model",
+    "edited",
+    "follow_up",
+    "is_trained",
+    "listed_token",
+    "options_of",
+    "room",
+    "summary",
+    "version_of",
+    "within",
+    "write_text",
+]

@@ -1,0 +1,99 @@
+"""A program that shows a failure with the server alone: the adapter's own text, and then the case as calls."""
+
+import ast
+import inspect
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from kvcheck import api_key
+from kvcheck.cases.outcome import Outcome, Status
+from kvcheck.cases.requests import Abort, Request, ServingOp, in_turn
+from kvcheck.cases.text_files import write_text
+from kvcheck.ext import endpoint, launcher, streams
+from kvcheck.protocols import client, fingerprints
+from kvcheck.registry.entry_points import is_built_in
+
+_QUOTABLE = (api_key, client, streams, launcher, endpoint, fingerprints)
+"""Each needs only Python, and those before it."""
+_ATTEMPTS = 30
+_UNCACHED = """\
+def first_logprobs(server, text):
+    with contextlib.closing(server):
+        client = Client(server)
+        client.request("", text, cache=False)
+        client.wait()
+        return client.answers[""].completions[0][0].top
+
+
+def uncached(text):
+    return {}"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reproducer:
+    title: str
+    start: str
+    """An expression that starts the server. It may use `kvcheck.ext`'s classes for servers, by their bare names."""
+    modules: Sequence[ModuleType] = ()
+    """The adapter's own, which are quoted whole. Of kvcheck they may import only those classes."""
+    setup: str = ""
+    """Statements that come first."""
+    uncached: str = ""
+    """An expression for the highest logprobs after `text`. By default, a fresh server is asked."""
+
+    def write(self, outcome: Outcome, folder: Path) -> str:
+        """Returns the command to run there."""
+        failure = outcome.failure
+        assert failure is not None
+        assertion = failure.kind.assertion.format(failure=failure)
+        modules = self._needed(assertion)
+        parts = [
+            repr(f"{self.title} Run by Python or pytest, it fails if the fault shows. The requests are at the end."),
+            "import contextlib",
+            *(self._quoted(module) for module in modules),
+            self.setup.strip(),
+            _UNCACHED.format(self.uncached or f"first_logprobs({self.start}, text)") if "uncached" in assertion else "",
+            f"def test_the_fault():\n{_indented(self._attempts(outcome, assertion, over_http=streams in modules))}",
+            'if __name__ == "__main__":\n    test_the_fault()\n',
+        ]
+        write_text(folder / "reproduce.py", "\n\n\n".join(filter(None, parts)))
+        return "python reproduce.py"
+
+    def _attempts(self, outcome: Outcome, assertion: str, *, over_http: bool) -> str:
+        sent = tuple(step.op for step in outcome.sent if step.status is not Status.REFUSED)
+        calls = "\n".join(("client = Client(server)", *(op.call() for op in sent if isinstance(op, ServingOp))))
+        attempt = f"with contextlib.closing({self.start}) as server:\n{_indented(calls)}\n{assertion}"
+        may_race = any(isinstance(op, Abort) or (isinstance(op, Request) and op.n > 1) for op in sent)
+        if over_http and (may_race or in_turn(sent) != sent):
+            return f"for _ in range({_ATTEMPTS}):  # the requests race\n{_indented(attempt)}"
+        return attempt
+
+    def _needed(self, assertion: str) -> list[ModuleType]:
+        """The adapter's modules, after those of kvcheck's that they or the expressions use."""
+        needed = list(self.modules)
+        names = {"Client", *re.findall(r"\w+", f"{self.start} {self.setup} {self.uncached} {assertion}")}
+        for module in reversed(_QUOTABLE):
+            names.update(alias.name for each in needed for node in self._own_imports(each) for alias in node.names)
+            if any(getattr(vars(module).get(name), "__module__", None) == module.__name__ for name in names):
+                needed.insert(0, module)
+        return needed
+
+    def _own_imports(self, module: ModuleType) -> list[ast.ImportFrom]:
+        """Those that a program in one file does without."""
+        quoted = {each.__name__ for each in self.modules}
+        imports = [node for node in ast.parse(inspect.getsource(module)).body if isinstance(node, ast.ImportFrom)]
+        return [node for node in imports if node.level or node.module in quoted or is_built_in(node.module or "")]
+
+    def _quoted(self, module: ModuleType) -> str:
+        lines = inspect.getsource(module).splitlines()
+        for node in reversed(self._own_imports(module)):
+            del lines[node.lineno - 1 : node.end_lineno]
+        return "\n".join(lines)
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(text.rstrip(), "    ")

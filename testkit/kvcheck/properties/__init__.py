@@ -1,0 +1,1 @@
+"""For a test that chooses its own operations: a checker, Hypothesis strategies and a state machine."""

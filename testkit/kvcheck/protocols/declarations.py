@@ -1,0 +1,72 @@
+"""What a target of either level may say about itself."""
+
+import importlib.metadata
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from kvcheck.cases.case import Case
+from kvcheck.cases.outcome import Outcome
+from kvcheck.native.build import Build
+from kvcheck.protocols.memory import Target
+from kvcheck.protocols.serving import ServingTarget
+
+AnyTarget = Target | ServingTarget
+EXAMPLES = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declarations:
+    """A target declares each by having an attribute of that name. It needs no base class."""
+
+    devices: Sequence[str] = ()
+    """What `--backend` may be. The choice goes to the constructor's `backend`, if it has one."""
+    isolated: bool = False
+    """Whether it needs a worker process even under pytest, so that a crash or a hang is a finding."""
+    examples: int = EXAMPLES
+    """How many cases a default run draws for each architecture."""
+    model_format: str | None = None
+    """Which form of a long-tail model it loads: "gguf", "hf" or "mlx"."""
+    build: Build | None = None
+    """The llama.cpp that completes a long-tail model."""
+    distribution: str = ""
+    """The Python package that is its engine, if the target comes in another. It gives the default `version`."""
+    releases: Sequence[str] = ()
+    """Those of its engine that it has been run on."""
+    replaces: Sequence[str] = ()
+    """The parts of its engine for which it stands in. If the simplest case fails, the engine is then not blamed."""
+    install: str = ""
+    """How to get its engine."""
+
+
+@runtime_checkable
+class Reproducing(Protocol):
+    def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
+        """Write the model, and a program that shows the fault with this engine alone. Return the command to run there.
+
+        `outcome.sent` has the steps, probes included; the last is the one that failed. The program exits with a
+        status other than 0 if the fault shows: by printing FAULT, by failing an assertion, or as the case failed.
+        """
+
+
+@runtime_checkable
+class Preloading(Protocol):
+    def before_fork(self) -> None:
+        """Slow work that each fresh process of a worker should inherit. It must start no thread and no device."""
+
+
+def declared(target: object) -> Declarations:
+    """Of a target, or of its class."""
+    given = {each.name: getattr(target, each.name) for each in fields(Declarations) if hasattr(target, each.name)}
+    if not isinstance(given.get("build"), Build):  # it may well have a method of that name
+        given.pop("build", None)
+    return Declarations(**given)
+
+
+def version_of(target: object) -> str:
+    """What reports name, and known findings are matched by."""
+    if hasattr(target, "version"):
+        return str(target.version)
+    distribution = declared(target).distribution
+    return importlib.metadata.version(distribution) if distribution else "unknown"

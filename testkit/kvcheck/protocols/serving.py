@@ -1,0 +1,75 @@
+"""What kvcheck needs from a server."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from kvcheck.models.protocol import AnyModel
+from kvcheck.oracle.tolerance import Arithmetic
+from kvcheck.protocols.client import Server
+
+Options = Mapping[str, Any]
+Text = tuple[int, ...]
+SERVING_METHODS = ("options", "features", "start")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """What a server does under one set of options."""
+
+    capacity: int
+    """The most tokens that a request may have, prompt and completion. A longer one may be refused or cut short."""
+    pool: int | None = None
+    """Where a server does not preempt: requests that together have more tokens than this may be refused."""
+    fields: Collection[str] = ()
+    """Which of a request's n, seed, salt, slot, cache, adapter, priority and images it takes."""
+    actions: Collection[str] = ()
+    """Which of save_slot, restore_slot, erase_slot and reset it has."""
+    n_slots: int = 4
+    """The bound on `n`, and on a slot's number."""
+    edges: Sequence[int] = ()
+    """The sizes of its blocks, batches and checkpoints. Prompts are made to part at their multiples."""
+    events: Collection[str] = ("hits",)
+    """What it can show. Hits are counted from its updates, and the others by its `counts`."""
+    fresh: bool = True
+    """Whether its cache is empty at the start, so that it can reuse only what the case sends."""
+    shifts: bool = False
+    """Whether it moves cached tokens to other positions, and so may reuse more than a common prefix."""
+    visible: Callable[[Text], Text] = tuple
+    """The tokens that the model sees of a text, where a context shift drops some."""
+    cache_type: str = "f32"
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
+    hparams: Mapping[str, Any] = field(default_factory=dict)
+    """Hyperparameters that the engine hard-codes."""
+    shares_arithmetic: bool = False
+    """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
+    image_size: int = 0
+    """The most tokens that an image may take."""
+    untried: Sequence[str] = ()
+    """What the server lacks, or the adapter never uses. Reports name them."""
+    as_worker: bool = False
+    """Whether the adapter is the scheduler's worker. It gives no logprobs, and compares reads in `ext.Slots`."""
+
+
+@runtime_checkable
+class ServingTarget(Protocol):
+    """A server. It may also have what `declarations.py` lists."""
+
+    name: str
+
+    def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
+        """The values to draw for each option. The first is its default. Repeat a value to make it likelier."""
+
+    def features(self, model: AnyModel, options: Options) -> Features:
+        """Here and below, `options` has a value for every option."""
+
+    def start(self, model: AnyModel, options: Options) -> Server:
+        """A server with an empty cache. Raise `kvcheck.Unsupported` for a model or options that it lacks."""
+
+
+@runtime_checkable
+class FarReaching(Protocol):
+    """A `ServingTarget` that can take the sizes of a real deployment. Without this, all its cases stay small."""
+
+    def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
+        """Values to draw instead of those of `options`: with room for so many tokens, and requests at once."""

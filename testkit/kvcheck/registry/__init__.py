@@ -1,0 +1,1 @@
+"""Finding a target by its name, and making it from its arguments."""

@@ -1,0 +1,1 @@
+"""Running one case against one target, and gathering what the checks are shown."""

@@ -1,1 +1,0 @@
-"""A completions endpoint that the user started."""

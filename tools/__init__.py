@@ -1,0 +1,1 @@
+"""The programs that measure kvcheck. The tests use the faults that they plant."""

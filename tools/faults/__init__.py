@@ -1,0 +1,1 @@
+"""Faults to plant, and the means to plant and hunt them."""
