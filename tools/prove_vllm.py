@@ -14,7 +14,7 @@ from unittest import mock
 
 import kvcheck
 from kvcheck.commands.subjects import ONE_OF_EACH_KIND
-from kvcheck.findings.known import load_known
+from kvcheck.findings.known import covers, load_known
 from kvcheck.targets.vllm import release
 from tools.drawing import drawn_case
 
@@ -222,7 +222,9 @@ def caught(name, seed, archs=ONE_OF_EACH_KIND):
         case = drawn_case(target, arch, seed, index)
         with planted(name):
             outcome = kvcheck.run_case(target, case)
-        excused = any(entry.is_for(target, arch) and entry.pattern.fits(case, outcome) for entry in known)
+        excused = any(
+            entry.is_for(target) and covers(entry.archs, arch) and entry.pattern.fits(case, outcome) for entry in known
+        )
         if outcome.failure and not excused and not kvcheck.run_case(target, case).failure:
             assert not outcome.failure.message.startswith(("TypeError", "AttributeError")), "the wrapper is out of date"
             return f"{arch} {index}", outcome.failure

@@ -9,7 +9,7 @@ from unittest import mock
 
 import kvcheck
 from kvcheck.ext import version_of
-from kvcheck.report.text import describe_doubt
+from kvcheck.report.scope import describe_doubt
 from kvcheck.search.controls import Controls
 from tools.faults.planting import ONE_OF_EACH_KIND
 

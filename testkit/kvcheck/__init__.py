@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     )
     from kvcheck.explain.sensitivity import sensitivity as sensitivity
     from kvcheck.findings.finding import Finding as Finding
-    from kvcheck.models.catalogue import AnyModel as AnyModel
+    from kvcheck.models.building import AnyModel as AnyModel
     from kvcheck.models.tiny import tiny_model as tiny_model
     from kvcheck.oracle.contract import Duty as Duty, Reason as Reason, Ruling as Ruling
     from kvcheck.oracle.history import History as History
@@ -102,7 +102,7 @@ _EXPORTS = {
     "kvcheck.errors": "CaseError Inconclusive Unsupported UsageError",
     "kvcheck.explain.sensitivity": "sensitivity",
     "kvcheck.findings.finding": "Finding",
-    "kvcheck.models.catalogue": "AnyModel",
+    "kvcheck.models.building": "AnyModel",
     "kvcheck.models.tiny": "tiny_model",
     "kvcheck.oracle.contract": "Duty Reason Ruling",
     "kvcheck.oracle.history": "History",

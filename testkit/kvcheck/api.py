@@ -1,7 +1,9 @@
 """Checking a target from Python."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 from kvcheck.cases.case import Case
@@ -16,12 +18,14 @@ from kvcheck.protocols.memory import Target
 from kvcheck.protocols.setup import suited
 from kvcheck.registry.choice import TargetChoice, as_target, choose, joined
 from kvcheck.report.contents import Report
-from kvcheck.report.text import describe_doubt, describe_failure, describe_scope
+from kvcheck.report.scope import describe_doubt, describe_scope
+from kvcheck.report.text import describe_failure
 from kvcheck.running.guard import unwatched
 from kvcheck.search.baseline import baseline_pool
-from kvcheck.search.loop import Search, take_turns
-from kvcheck.search.options import SearchOptions
+from kvcheck.search.loop import Search, in_turns
+from kvcheck.search.options import SearchOptions, stages_named
 from kvcheck.search.results import Result, Verdict
+from kvcheck.search.timing import time_limit
 from kvcheck.workers.pool import TIMEOUT, Pool
 
 PathLike = str | os.PathLike[str]
@@ -46,6 +50,8 @@ def find_faults(
     seed: int = 0,
     examples: int | None = None,
     time: float | None = None,
+    quick: bool = False,
+    stages: Iterable[str] | None = None,
     max_findings: int = 20,
     length: int = USUAL_LENGTH,
     shard: tuple[int, int] = (1, 1),
@@ -71,6 +77,7 @@ def find_faults(
     """
     recipe = Recipe(arch, fixed, length, strict=strict, self_replay=self_replay)
     options = SearchOptions(seed=seed, examples=examples, seconds=time, max_findings=max_findings, shard=shard)
+    options, start = replace(options, stages=stages_named(stages, quick=quick)), monotonic()
     chosen = _chosen(target, joined(arguments, backend=backend, lib=lib, url=url))
     differences = joined(baseline_arguments, lib=baseline_lib)
     if baseline is None and isinstance(chosen, TargetChoice):
@@ -85,8 +92,11 @@ def find_faults(
         baseline_pool(older, timeout) as other,
     ):
         entries = [] if known is None else load_known(known, pool.target)
-        *_, result = take_turns([Search(pool, recipe, options, entries, baseline=other)], time)
-    return result
+        search = Search(pool, recipe, options, entries, baseline=other)
+        with time_limit(time, start, pool, other) as deadline:
+            for _ in in_turns([(search.result, search.steps())], deadline - monotonic()):
+                pass
+    return search.result
 
 
 def check(target: AnyTarget | str, arch: str, **options: Any) -> Result:

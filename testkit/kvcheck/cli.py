@@ -42,6 +42,8 @@ Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write a JSO
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit XML report.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")]
 Summary = Annotated[Path | None, Option(metavar="FILE", help="Write a Markdown summary, as for a CI job's page.")]
+Verbose = Annotated[bool, Option("--verbose", help="Also print the tables, the quirks and what was never tried.")]
+_EXAMPLES = "Drawn cases for each architecture. Fewer than the default (100 or fewer) leave out the short cases."
 
 _ONCE = ("target", "lib", "baseline_lib", "baseline_python", "model", "known")
 """They say what is checked, so a second must not silently replace the first. They are parsed as lists to see that."""
@@ -78,7 +80,9 @@ def run(
     model: ModelPath = None,
     settings: Settings = None,
     seed: Annotated[int, Option(metavar="N", min=0, help="The same seed draws the same cases.")] = 0,
-    examples: Annotated[int | None, Option(metavar="N", min=1, help="Cases each.  [default: 100 or fewer]")] = None,
+    quick: Annotated[bool, Option("--quick", help="Only the catalogue and the short cases: no seed matters.")] = False,
+    stages: Annotated[str | None, Option(metavar="LIST", help="Any of catalogue,short,drawn.  [default: all]")] = None,
+    examples: Annotated[int | None, Option(metavar="N", min=1, help=_EXAMPLES)] = None,
     time: Annotated[float | None, Option(metavar="SECONDS", min=0.001, help="For all architectures together.")] = None,
     jobs: Annotated[str, Option(metavar="N", help="Worker processes, or auto: one for each core.")] = "auto",
     resume: Annotated[bool, Option("--resume", help="Go on from where the same command was stopped.")] = False,
@@ -95,6 +99,7 @@ def run(
     junit: Junit = None,
     html: Html = None,
     summary: Summary = None,
+    verbose: Verbose = False,
 ) -> None:
     """Fuzz an engine's memory, and shrink each failure to a case file."""
     _call("run", locals())
@@ -136,6 +141,7 @@ def merge(
     junit: Junit = None,
     html: Html = None,
     summary: Summary = None,
+    verbose: Verbose = False,
 ) -> None:
     """Make one report, and one exit status, from the JSON reports of several shards or runs."""
     _call("merge", locals())

@@ -12,7 +12,8 @@ from kvcheck.errors import UsageError, as_usage_errors, printable
 from kvcheck.findings.known import load_known
 from kvcheck.levels import level_of
 from kvcheck.registry.choice import choose
-from kvcheck.report.text import describe_doubt, describe_failure
+from kvcheck.report.scope import describe_doubt
+from kvcheck.report.text import describe_failure
 from kvcheck.search.loop import replay_into
 from kvcheck.search.results import Result, Verdict
 from kvcheck.workers.pool import Pool

@@ -37,14 +37,18 @@ class Inconclusive(UsageError):
     """Too little was checked to say that the target passes."""
 
 
+class OutOfTime(BaseException):
+    """The run's time is up. Like Ctrl-C, it passes through whatever is under way."""
+
+
 def printable(text: str) -> str:
     """An engine's words, with control characters and lone surrogates spelled out."""
     return re.sub(r"[^\t\n -~\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]", lambda m: ascii(m[0])[1:-1], text)
 
 
 def is_for_the_caller(error: BaseException) -> bool:
-    """Ctrl-C, or one of pytest's outcomes."""
-    return isinstance(error, KeyboardInterrupt) or hasattr(error, "pytrace")
+    """Ctrl-C, the end of the run's time, or one of pytest's outcomes."""
+    return isinstance(error, KeyboardInterrupt | OutOfTime) or hasattr(error, "pytrace")
 
 
 def is_slip(error: BaseException) -> bool:

@@ -17,8 +17,11 @@ from kvcheck.explain.timelines import timelines
 from kvcheck.generate.choices import Choices
 from kvcheck.generate.controls import memory_controls, serving_controls
 from kvcheck.generate.memory_cases import draw_case
+from kvcheck.generate.memory_tours import lay_out_memory, memory_tours
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.serving_cases import draw_serving_case
+from kvcheck.generate.serving_tours import lay_out_serving, serving_tours
+from kvcheck.generate.tours import Layout, Tour
 from kvcheck.oracle.choice import OracleKind
 from kvcheck.protocols import serving_setup
 from kvcheck.protocols.serving import SERVING_METHODS, ServingTarget
@@ -59,6 +62,9 @@ class Level:
     survey: Callable[[Any, Recipe], Survey]
     """Raises if the architecture or a fixed value is not valid."""
     draw: Callable[[Any, Recipe, Choices], Case]
+    tours: Callable[[Any, Case, Mapping[str, Any]], Iterable[Tour]]
+    """The short cases, given the survey's blank case and the fixed settings."""
+    lay_out: Callable[[Any, Tour], Layout]
     trial: Callable[..., Trial]
     shortcuts: Sequence[Callable[[Case], Iterable[Case]]]
     """Ways to shrink a case, beyond those that any operation offers."""
@@ -104,6 +110,8 @@ MEMORY = Level(
     name="memory",
     survey=_survey_memory,
     draw=draw_case,
+    tours=memory_tours,
+    lay_out=lay_out_memory,
     trial=MemoryTrial,
     openers=(thresholds.fewer_repeats, thresholds.shorter_prompts, thresholds.smaller_crowds),
     shortcuts=(shortcuts.without_detours, shortcuts.fewer_tokens, shortcuts.merged_decodes, thresholds.lower_numbers),
@@ -129,6 +137,8 @@ SERVING = Level(
     name="serving",
     survey=_survey_serving,
     draw=draw_serving_case,
+    tours=serving_tours,
+    lay_out=lay_out_serving,
     trial=ServingTrial,
     openers=(request_shortcuts.one_at_a_time, request_shortcuts.fewer_requests),
     shortcuts=(request_shortcuts.plainer_requests, request_shortcuts.lower_lengths, request_shortcuts.shorter_prompts),

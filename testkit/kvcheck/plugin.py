@@ -46,7 +46,7 @@ def tiny_model_path(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., P
     def make(arch: str, seed: int = 0, *, format: str = "gguf", dtype: str = "f32", **hparams: Any) -> Path:
         if format not in ("gguf", "hf"):
             raise kvcheck.UsageError(f"the format must be 'gguf' or 'hf', not {format!r}")
-        from kvcheck.models.catalogue import build_model
+        from kvcheck.models.building import build_model
 
         model = build_model(arch, {"seed": seed, **hparams})
         key = (model.arch, repr(sorted(hparams.items())), seed, format, dtype)

@@ -15,11 +15,15 @@ def start_group(command: str | Sequence[str], **options: Any) -> subprocess.Pope
     return subprocess.Popen(command, start_new_session=True, **options)
 
 
-def end_group(process: subprocess.Popen[bytes]) -> None:
+def kill_group(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
             process.kill()
         else:
             os.killpg(process.pid, signal.SIGKILL)
+
+
+def end_group(process: subprocess.Popen[bytes]) -> None:
+    kill_group(process)
     with contextlib.suppress(OSError), process:
         pass  # leaving the block closes the pipes and waits

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 import kvcheck
 import kvengine
-from kvcheck.models import catalogue
+from kvcheck.models import building
 from kvcheck.models.hf.mlx_folder import save_for_mlx_lm
 from kvengine.ext import architectures
 
@@ -150,9 +150,9 @@ def test_no_folder_is_written_for_an_architecture_that_mlx_lm_lacks(arch, tmp_pa
 @pytest.mark.needs("mlx-lm")
 def test_a_real_folder_is_left_as_it_was_when_mlx_lm_gets_a_copy(tmp_path):
     source = tmp_path / "real"
-    catalogue.build_model("qwen2_moe", {"format": "hf"}).save(source)
+    building.build_model("qwen2_moe", {"format": "hf"}).save(source)
     (source / "config.json").write_text(config := json.dumps(json.loads((source / "config.json").read_text())))
-    save_for_mlx_lm(catalogue.open_model(source), tmp_path / "copy")
+    save_for_mlx_lm(building.open_model(source), tmp_path / "copy")
     assert (source / "config.json").read_text() == config
 
 

@@ -12,7 +12,7 @@ from kvcheck.ext.llama_cpp import Library, find_build, read_header
 from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.memory_cases import draw_setup
 from kvcheck.generate.recipe import Recipe
-from kvcheck.models import catalogue, long_tail
+from kvcheck.models import building, long_tail
 from kvcheck.models.gguf import library, model as gguf_model
 from kvcheck.models.gguf.header import Header, read_gguf_header
 from kvcheck.models.gguf.mend import mended
@@ -57,7 +57,7 @@ def big_header(tmp_path):
 
 
 def test_a_header_alone_is_shrunk_without_llama_cpp(big_header, without_llama_cpp, tmp_path):
-    catalogue.build_model("qwen3_moe", {"like": str(big_header)}).save(path := tmp_path / "tiny.gguf")
+    building.build_model("qwen3_moe", {"like": str(big_header)}).save(path := tmp_path / "tiny.gguf")
     tiny = read_gguf_header(path)
     keys = ("block_count", "attention.head_count", "attention.head_count_kv", "expert_count", "expert_used_count")
     assert [tiny.metadata[key] for key in keys] == [2, 8, 2, 2, 2]
@@ -72,7 +72,7 @@ def test_a_header_alone_is_shrunk_without_llama_cpp(big_header, without_llama_cp
 def test_a_shrunk_file_keeps_its_memory_and_loads(arch, without_llama_cpp, tmp_path):
     source = kvcheck.tiny_model(arch)
     source.save(tmp_path / "source.gguf")
-    like = catalogue.build_model(arch, {"like": str(tmp_path / "source.gguf")})
+    like = building.build_model(arch, {"like": str(tmp_path / "source.gguf")})
     like.save(tmp_path / "tiny.gguf")
     loaded = kvengine.Model.load(tmp_path / "tiny.gguf")
     assert loaded.memory_spec.kind == like.memory_spec.kind == source.memory_spec.kind
@@ -82,7 +82,7 @@ def test_a_shrunk_file_keeps_its_memory_and_loads(arch, without_llama_cpp, tmp_p
 def test_a_header_that_is_cut_short_is_an_error(big_header, length):
     big_header.write_bytes(big_header.read_bytes()[:length])
     with pytest.raises(ModelError, match="truncated or damaged"):
-        catalogue.arch_like(big_header)
+        building.arch_like(big_header)
 
 
 def shrink(source):
@@ -117,7 +117,7 @@ def test_without_the_libraries_the_listing_says_how_to_get_more(without_llama_cp
     assert "pip install '.[mlx]'" in mlx_lm
     for name, source in (("opt", "transformers"), ("command-r", r"llama\.cpp")):
         with pytest.raises(ModelError, match=f"comes from {source}, which is missing"):
-            catalogue.canonical_name(name)
+            building.canonical_name(name)
 
 
 @needs_llama_cpp
@@ -126,7 +126,7 @@ def test_without_the_libraries_the_listing_says_how_to_get_more(without_llama_cp
     [("Command_R", "kv", "f32"), ("starcoder2", "kv", "f16"), ("olmo2", "iswa", "f32"), ("lfm2moe", "hybrid", "f32")],
 )
 def test_an_architecture_of_llama_cpp_is_built_and_agrees_with_itself(arch, memory, rounding):
-    model = catalogue.build_model(arch, {"format": "gguf"})
+    model = building.build_model(arch, {"format": "gguf"})
     assert (model.memory_spec.kind, model.rounding) == (memory, rounding)
     assert long_tail.recorded("gguf")[model.arch] == memory
     ops = (kvcheck.Decode((kvcheck.Feed((0,), tuple(range(12))),)), kvcheck.SeqCp(0, 1))
@@ -143,8 +143,8 @@ def test_a_model_like_a_header_is_fuzzed(big_header):
 
 @needs_llama_cpp
 def test_a_real_file_is_opened_with_the_window_and_the_rounding_that_it_has(tmp_path):
-    catalogue.build_model("olmo2", {"window": 5, "rope.freq_base": 500}).save(path := tmp_path / "x.gguf", dtype="q8_0")
-    model = catalogue.open_model(path)
+    building.build_model("olmo2", {"window": 5, "rope.freq_base": 500}).save(path := tmp_path / "x.gguf", dtype="q8_0")
+    model = building.open_model(path)
     assert (model.arch, model.memory_spec.windows, model.rounding) == ("olmo2", (Window(5),), "q8_0")
 
 
@@ -162,7 +162,7 @@ def test_a_real_file_is_opened_with_the_window_and_the_rounding_that_it_has(tmp_
 )
 def test_bad_input_names_its_cause(arch, settings, message):
     with pytest.raises(ModelError, match=message):
-        catalogue.build_model(arch, {"format": "gguf", **settings})
+        building.build_model(arch, {"format": "gguf", **settings})
 
 
 @needs_llama_cpp
@@ -199,7 +199,7 @@ def test_a_file_that_llama_cpp_saved_is_opened_and_shrunk(tiny_model_path, tmp_p
     lib.llama_model_free(loaded)
     assert [] in kvengine.ext.read_gguf_header(path).keys.values()
     for settings in ({"path": path}, {"like": path}):
-        layers = catalogue.build_model("qwen3", settings, build).memory_spec.attention
+        layers = building.build_model("qwen3", settings, build).memory_spec.attention
         assert [(layer.key_width, layer.value_width) for layer in layers] == [(16, 16)] * 2
 
 
@@ -208,13 +208,13 @@ def test_a_variant_that_the_engine_lacks_is_left_to_llama_cpp(tmp_path):
     experts = {"expert_count": 2}
     gguf_model.TinyGgufModel.named("llama", 0, experts).save(path := tmp_path / "mixtral.gguf")
     with pytest.raises(ModelError, match="ffn_"):
-        catalogue.open_model(path)
-    assert isinstance(catalogue.open_model(path, find_build()), gguf_model.GgufFile)
+        building.open_model(path)
+    assert isinstance(building.open_model(path, find_build()), gguf_model.GgufFile)
 
 
 @needs_llama_cpp
 def test_a_split_file_is_checked_from_any_of_its_parts(tmp_path):
-    catalogue.build_model("olmo2", {"format": "gguf"}).save(whole := tmp_path / "whole.gguf")
+    building.build_model("olmo2", {"format": "gguf"}).save(whole := tmp_path / "whole.gguf")
     reader = gguf.GGUFReader(whole)
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "olmo2", split_max_tensors=len(reader.tensors) - 4)
     for name, field in reader.fields.items():

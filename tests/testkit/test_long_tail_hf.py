@@ -6,7 +6,7 @@ import pytest
 import kvcheck
 from kvcheck import Case, Decode, Feed
 from kvcheck.commands import call
-from kvcheck.models import catalogue, long_tail
+from kvcheck.models import building, long_tail
 from kvengine import ModelError
 from kvengine.ext import Window
 from tests.damage import ODD_VALUES
@@ -36,7 +36,7 @@ def make(output, arch=None, like=None, settings=(), dtype="f32"):
 
 
 def saved(folder, arch, **settings):
-    catalogue.build_model(arch, settings).save(folder)
+    building.build_model(arch, settings).save(folder)
     return json.loads((folder / "config.json").read_text())
 
 
@@ -58,7 +58,7 @@ def written(path, config, encoding="utf-8"):
 )
 def test_a_type_is_built_tiny_and_agrees_with_itself(arch, memory, tmp_path):
     settings = {"format": "hf"}
-    model = catalogue.build_model(arch, settings)
+    model = building.build_model(arch, settings)
     assert model.memory_spec.kind == memory == long_tail.recorded("hf")[model.arch]
     model.save(tmp_path)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2e6
@@ -111,7 +111,7 @@ def test_a_layer_of_each_kind_is_kept(tmp_path):
 @pytest.mark.parametrize("outer", ["llava", "not_in_transformers"])
 def test_a_nested_language_model_is_found(outer, tmp_path):
     path = written(tmp_path / "config.json", {"model_type": outer, "text_config": MIXTRAL})
-    assert catalogue.arch_like(path) == "mixtral"
+    assert building.arch_like(path) == "mixtral"
 
 
 def test_a_rotation_that_follows_the_length_limits_the_positions(tmp_path):
@@ -119,7 +119,7 @@ def test_a_rotation_that_follows_the_length_limits_the_positions(tmp_path):
     source = {"model_type": "phi3", "max_position_embeddings": 131072, "rope_scaling": scaling}
     like = str(written(tmp_path / "config.json", source))
     assert saved(tmp_path / "tiny", "phi3", like=like)["rope_parameters"]["long_factor"] == [2.0] * 8
-    assert catalogue.build_model("phi3", {"like": like}).memory_spec.n_positions == 64
+    assert building.build_model("phi3", {"like": like}).memory_spec.n_positions == 64
 
 
 def test_code_that_a_config_names_is_never_run(tmp_path):
@@ -127,14 +127,14 @@ def test_code_that_a_config_names_is_never_run(tmp_path):
     code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
     assert "auto_map" not in saved(tmp_path / "a", "mixtral", like=written(tmp_path / "config.json", MIXTRAL | code))
     with pytest.raises(ModelError, match="never run"):
-        catalogue.arch_like(written(tmp_path / "other.json", {"model_type": "own", **code}))
+        building.arch_like(written(tmp_path / "other.json", {"model_type": "own", **code}))
     assert not (tmp_path / "ran").exists()
 
 
 def test_settings_reach_any_key_and_derived_sizes_follow(tmp_path):
     config = saved(tmp_path, "mistral", window=5, hidden_size=96, num_attention_heads=3, rope_theta=50.0)
     assert (config["sliding_window"], config["head_dim"], config["rope_parameters"]["rope_theta"]) == (5, 32, 50)
-    assert catalogue.build_model("mistral", {"sliding_window": 5}).memory_spec.windows == (Window(5),)
+    assert building.build_model("mistral", {"sliding_window": 5}).memory_spec.windows == (Window(5),)
 
 
 @pytest.mark.parametrize(
@@ -160,14 +160,14 @@ def test_a_file_that_is_no_config_is_named(text, message, tmp_path):
     if text:
         (tmp_path / "config.json").write_text(text)
     with pytest.raises(ModelError, match=message):
-        catalogue.arch_like(tmp_path / "config.json")
+        building.arch_like(tmp_path / "config.json")
 
 
 @pytest.mark.parametrize("wrapper", [lambda text: text, lambda text: {"model_type": "llava", "text_config": text}])
 def test_too_many_layers_are_refused_before_any_is_listed(wrapper, tmp_path):
     config = wrapper({"model_type": "qwen2", "num_hidden_layers": 10**30})
     with pytest.raises(ModelError, match=r"num_hidden_layers is .* 1,024 layers at most"):
-        catalogue.arch_like(written(tmp_path / "config.json", config))
+        building.arch_like(written(tmp_path / "config.json", config))
 
 
 def test_any_value_in_a_config_is_shrunk_or_refused(tmp_path):
@@ -182,7 +182,7 @@ def test_any_value_in_a_config_is_shrunk_or_refused(tmp_path):
 )
 def test_a_config_of_no_language_model_is_refused_in_a_line_or_two(model_type, cause, tmp_path):
     with pytest.raises(ModelError, match=cause) as refusal:
-        catalogue.arch_like(written(tmp_path / "config.json", {"model_type": model_type}))
+        building.arch_like(written(tmp_path / "config.json", {"model_type": model_type}))
     assert len(str(refusal.value)) < 200
 
 
@@ -199,7 +199,7 @@ def test_a_type_that_is_not_causal_is_skipped_with_the_reason():
 def test_a_real_folder_without_an_architecture_is_judged_by_self_replay(tmp_path):
     saved(tmp_path, "opt")
     with pytest.raises(ModelError, match="over itself"):
-        catalogue.open_model(tmp_path).save(tmp_path)
+        building.open_model(tmp_path).save(tmp_path)
     case = Case("opt", TWO_DECODES, {"path": str(tmp_path)})
     outcome = kvcheck.run_case(kvcheck.load_target("transformers"), case)
     assert (outcome.failure, outcome.unsupported) == (None, None)
@@ -207,7 +207,7 @@ def test_a_real_folder_without_an_architecture_is_judged_by_self_replay(tmp_path
 
 
 def test_the_listing_has_each_name_once_and_exact_ones_win():
-    rows = catalogue.listings()
+    rows = building.listings()
     oracles = {row.name: row.oracle for row in rows}
     assert len({long_tail.folded(name) for name in oracles}) == len(rows)
     assert (oracles["gemma3"], oracles["mistral"], "gemma3_text" in oracles) == ("exact", "self-replay", False)

@@ -8,7 +8,7 @@ import pytest
 import kvcheck
 import kvengine
 from kvcheck.ext.llama_cpp import find_build
-from kvcheck.models import catalogue, long_tail
+from kvcheck.models import building, long_tail
 from kvcheck.models.gguf import recipes
 from kvcheck.models.gguf.model import TinyGgufModel
 from kvcheck.oracle.tolerance import relative_errors
@@ -42,7 +42,7 @@ def test_each_exact_architecture_loads_and_gives_the_engines_logits(apart):
 
 
 def checked(build, arch):
-    model = catalogue.build_model(arch, {"format": "gguf"}, build)
+    model = building.build_model(arch, {"format": "gguf"}, build)
     ops = (kvcheck.Decode((kvcheck.Feed((0,), tuple(TOKENS)),)), kvcheck.SeqCp(0, 1), kvcheck.SeqRm(0, 30))
     case = kvcheck.Case(arch, ops, {"format": "gguf"}, kvcheck.ContextOptions(**model.options))
     outcome = kvcheck.run_case(load_target("llama.cpp", lib=build.library), case)

@@ -14,8 +14,9 @@ from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.far import DEAR_TURNS, TURNS
 from kvcheck.generate.recipe import Recipe
 from kvcheck.models import tiny
-from kvcheck.search.loop import Search, take_turns
-from kvcheck.search.options import EXAMPLES, SearchOptions
+from kvcheck.protocols.declarations import EXAMPLES
+from kvcheck.search.loop import Search, in_turns
+from kvcheck.search.options import SearchOptions
 from kvcheck.workers.pool import Pool
 from kvengine import Batch
 from tools.drawing import drawn_case
@@ -26,7 +27,7 @@ def shrink(target, archs, seed):
     """What `kvcheck run` does, up to its first finding."""
     with Pool(target) as pool:
         searches = [Search(pool, Recipe(arch), SearchOptions(seed=seed)) for arch in archs]
-        for result in take_turns(searches, None):
+        for result in in_turns([(search.result, search.steps()) for search in searches]):
             for finding in result.findings:
                 n_ops = finding.n_ops_before + sum(s.result.tally.n_ops for s in searches if s.result is not result)
                 failure = finding.failure

@@ -9,7 +9,7 @@ from typing import Any
 from kvcheck.cases.control import Control
 from kvcheck.cases.operation import Operation
 from kvcheck.errors import UsageError
-from kvcheck.models.catalogue import build_model
+from kvcheck.models.building import build_model
 from kvcheck.models.protocol import AnyModel
 from kvcheck.models.served import SERVED
 from kvcheck.native.build import Build

@@ -7,13 +7,16 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 import msgspec
 
 from kvcheck.cases.compact import id_range
-from kvcheck.cases.fields import Flag, Number, NumberOrNull, Table, Text, read_fields, read_table, read_value
+from kvcheck.cases.fields import Flag, Number, NumberOrNull, Table, read_fields, read_table, read_value
 from kvcheck.cases.image import Image
 from kvcheck.cases.operation import Batching, Operation
 from kvcheck.errors import CaseError
 
 _Tokens = Annotated[tuple[Number, ...], msgspec.Meta(min_length=1), "a list of one or more whole numbers of 32 bits"]
-_Logits = Annotated[Literal["all", "last", "none"], '"all", "last" or "none"']
+Logits = Annotated[
+    Literal["all", "last", "none"] | tuple[Annotated[int, msgspec.Meta(ge=0)], ...],
+    '"all", "last", "none" or a list of indices',
+]
 _MOST_SINGLY = 512
 """Of a longer prompt, only the end is ever sent token by token: each step costs as much as the sequence is long."""
 
@@ -36,7 +39,7 @@ class Feed(NamedTuple):
 class _Typed:
     tokens: Table
     start: Table = field(default_factory=dict)
-    logits: Text = "all"
+    logits: Any = "all"
     interleave: Flag = False
     image: Table = field(default_factory=dict)
 
@@ -45,7 +48,8 @@ class _Typed:
 class Decode(Operation):
     name: ClassVar[str] = "decode"
     feeds: tuple[Feed, ...]
-    logits: _Logits = "all"
+    logits: Logits = "all"
+    """The tokens of each feed that get a row: a word, or their indices in the feed."""
     interleave: bool = False
     """Order the batch by turns instead of feed by feed. It has no effect if two feeds share a sequence."""
     image: Image | None = field(default=None, kw_only=True)
@@ -57,6 +61,8 @@ class Decode(Operation):
         return sorted(order, key=lambda place: place[1]) if self.interleave and self._disjoint() else order
 
     def wants_logits(self, feed: int, index: int) -> bool:
+        if isinstance(self.logits, tuple):
+            return index in self.logits
         return self.logits == "all" or (self.logits == "last" and index == len(self.feeds[feed].tokens) - 1)
 
     @classmethod
@@ -71,7 +77,8 @@ class Decode(Operation):
             start = read_value(starts.get(key), NumberOrNull, '"start"')
             feeds.append(Feed(seqs, read_value(tokens, _Tokens, f"the tokens of sequence {key}"), start))
         image = read_fields(Image, typed.image, '"image"') if typed.image else None
-        return cls(tuple(feeds), read_value(typed.logits.lower(), _Logits, '"logits"'), typed.interleave, image=image)
+        logits = read_value(typed.logits.lower() if isinstance(typed.logits, str) else typed.logits, Logits, '"logits"')
+        return cls(tuple(feeds), logits or "none", typed.interleave, image=image)
 
     def to_json(self) -> dict[str, Any]:
         feeds = {",".join(map(str, feed.seqs)): feed for feed in self.feeds}
@@ -91,7 +98,9 @@ class Decode(Operation):
             words += f", as {self.image}"
         if self.interleave:
             words += " interleaved"
-        return words if self.logits == "all" else f"{words} logits={self.logits}"
+        if self.logits != "all":
+            words += f" logits={list(self.logits) if isinstance(self.logits, tuple) else self.logits}"
+        return words
 
     @classmethod
     def labels(cls) -> tuple[str, ...]:
@@ -136,7 +145,7 @@ class Decode(Operation):
         elif len(self.feeds) == 1 and len((feed := self.feeds[0]).tokens) > _MOST_SINGLY and not self.image:
             head, tail = feed._replace(tokens=feed.tokens[:-32]), Feed(feed.seqs, feed.tokens[-32:])
             yield Decode((head,), "none")
-            yield from Decode((tail,), self.logits).unbatched(batching)
+            yield from Decode((tail,), "all" if isinstance(self.logits, tuple) else self.logits).unbatched(batching)
         else:
             for j in range(max(len(feed.tokens) for feed in self.feeds)):
                 going = [(i, feed) for i, feed in enumerate(self.feeds) if j < len(feed.tokens)]

@@ -17,6 +17,7 @@ KINDS_OF_FAILURE: dict[str, "Kind"] = {}
 class Kind(str):
     """A way to fail, which a check declares. It equals its name, and `Kind.WRONG_LOGITS` is "wrong logits".
 
+    effect      What the steps do, as the end of a sentence.
     expected    What should have happened, for an issue's text.
     assertion   Python that ends a server's reproducer. It has `client`, and the `failure` in its placeholders.
     signs       A reproducer has shown the failure if it fails, and prints one of these.
@@ -30,6 +31,7 @@ class Kind(str):
         self,
         name: str,
         *,
+        effect: str = "",
         expected: str = "Each step is carried out or refused, and returns.",
         assertion: str = "",
         signs: Callable[["Failure"], Sequence[str]] = lambda failure: ("FAULT", "AssertionError"),
@@ -38,6 +40,7 @@ class Kind(str):
         is_fatal: bool = False,
         has_program: bool = True,
     ) -> None:
+        self.effect = effect or f"fails with {name}"
         self.expected, self.assertion, self.signs, self.gist = expected, assertion, signs, gist
         self.is_silent, self.is_fatal, self.has_program = is_silent, is_fatal, has_program
 

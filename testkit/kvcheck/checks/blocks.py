@@ -10,6 +10,7 @@ from kvcheck.protocols.serving import Features
 
 WRONG_BLOCKS = Kind(
     "wrong blocks",
+    effect="makes the scheduler hand out the wrong blocks",
     expected="The worker can carry out each step, and every token reads what its own prefix computed.",
     signs=lambda failure: (f"Breach: {failure.message}",),
     gist=lambda failure: failure.message,
@@ -18,6 +19,7 @@ WRONG_BLOCKS = Kind(
 
 WRONG_TOKENS = Kind(
     "wrong tokens",
+    effect="is answered with tokens that are not its own",
     expected="A request is given the tokens that the worker computed for its own text.",
     assertion="""\
 answer = client.answers[{failure.request!r}]

@@ -10,7 +10,10 @@ from kvcheck.oracle.contract import pos_min_range
 from kvcheck.oracle.history import History
 
 WRONG_BOUNDS = Kind(
-    "wrong bounds", expected="The lowest and highest position of what each sequence holds.", is_silent=True
+    "wrong bounds",
+    effect="leaves a sequence with the wrong lowest or highest position",
+    expected="The lowest and highest position of what each sequence holds.",
+    is_silent=True,
 )
 
 

@@ -13,6 +13,7 @@ _NONE_AT_FIRST = "the server gave no logprob for a first token"
 
 WRONG_LOGITS = Kind(
     "wrong logits",
+    effect="gives wrong logits",
     expected="The same numbers as when the same history is computed without a cache, up to rounding.",
     assertion="""\
 answer = client.answers[{failure.request!r}]

@@ -17,12 +17,17 @@ def _own_words(failure: Failure) -> str:
 
 WRONG_REFUSAL = Kind(
     "wrong refusal",
+    effect="is refused, though it is valid",
     expected="The last step is valid, and is carried out.",
     assertion="assert not client.answers[{failure.request!r}].refusal, client.answers[{failure.request!r}].refusal",
     gist=_own_words,
 )
 _CROWDED_OUT = "the server refused a request for want of room beside others"
-MISSING_REFUSAL = Kind("missing refusal", expected="The last step is refused, and changes nothing.")
+MISSING_REFUSAL = Kind(
+    "missing refusal",
+    effect="is accepted, though it is not valid",
+    expected="The last step is refused, and changes nothing.",
+)
 
 
 class Refusals(Check):

@@ -7,11 +7,18 @@ from kvcheck.protocols.client import Died, Stuck
 
 EXCEPTION = Kind(
     "exception",
+    effect="raises an exception",
     signs=lambda failure: ("FAULT", failure.message.partition(":")[0]),
     gist=lambda failure: failure.message,
 )
-CRASH = Kind("crash", signs=lambda failure: ("Died",), gist=lambda failure: failure.message, is_fatal=True)
-HANG = Kind("hang", signs=lambda failure: ("Stuck",), is_fatal=True)
+CRASH = Kind(
+    "crash",
+    effect="crashes the engine",
+    signs=lambda failure: ("Died",),
+    gist=lambda failure: failure.message,
+    is_fatal=True,
+)
+HANG = Kind("hang", effect="never ends", signs=lambda failure: ("Stuck",), is_fatal=True)
 
 
 class Returns(Check):

@@ -9,6 +9,7 @@ _BY_CHANCE = 7
 
 WRONG_REUSE = Kind(
     "wrong reuse",
+    effect="reuses tokens that it has no right to",
     expected="A request reuses no more than a true common prefix, and nothing across a salt.",
     assertion="reused = client.answers[{failure.request!r}].reused\nassert reused <= {failure.allowed}, reused",
 )

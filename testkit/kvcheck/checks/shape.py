@@ -13,6 +13,7 @@ _STOPPED = "the server ended the answer at a stop token"
 
 WRONG_SHAPE = Kind(
     "wrong shape",
+    effect="returns too much or too little",
     expected="As many rows of logits, or as many tokens, as were asked for.",
     assertion="answer = client.answers[{failure.request!r}]\n"
     "assert all(len(tokens) == answer.query.max_tokens for tokens in answer.completions), answer.completions",

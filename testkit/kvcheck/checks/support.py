@@ -4,6 +4,7 @@ from kvcheck.cases.outcome import Kind
 
 LOST_SUPPORT = Kind(
     "lost support",
+    effect="no longer runs, though it does in the baseline",
     expected="The model, the options and the calls work, as they did before.",
     gist=lambda failure: failure.message,
     has_program=False,

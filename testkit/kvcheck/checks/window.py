@@ -8,6 +8,7 @@ _UNMOVED = 1e-6
 
 WRONG_WINDOW = Kind(
     "wrong window",
+    effect="shows that the window has the wrong size",
     expected="With one layer, the oldest token in the window changes the logits, and the one before it does not.",
     has_program=False,
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 from kvcheck.commands import PASSED
 from kvcheck.commands.settings import parse_settings
 from kvcheck.errors import UsageError
-from kvcheck.models.catalogue import arch_like, build_model, settings_for
+from kvcheck.models.building import arch_like, build_model, settings_for
 from kvcheck.models.hf.mlx_folder import save_for_mlx_lm
 from kvcheck.models.writing import format_of
 from kvcheck.native.build import find_build

@@ -10,12 +10,12 @@ from kvcheck.report.reading import read_report
 from kvcheck.report.terminal import print_report
 
 
-def main(*, paths: list[Path], **reports: Any) -> int:
+def main(*, paths: list[Path], verbose: bool, **reports: Any) -> int:
     outputs = Outputs(**reports)
     outputs.require_apart_from(*paths)
     if len({path.resolve() for path in paths}) < len(paths):
         raise UsageError("a report is named twice")
     report = merged({str(path): read_report(path) for path in paths})
     troubles = outputs.write(report)
-    print_report(outputs.console(), report)
+    print_report(outputs.console(), report, verbose=verbose)
     return exit_status(report, troubles)

@@ -17,7 +17,7 @@ from kvcheck.report.html import as_html
 from kvcheck.report.json_report import as_json
 from kvcheck.report.junit import as_junit
 from kvcheck.report.markdown import as_markdown
-from kvcheck.report.text import describe_doubt
+from kvcheck.report.scope import describe_doubt
 from kvcheck.search.results import Verdict
 
 _RENDERERS = {"json": as_json, "junit": as_junit, "html": as_html, "summary": as_markdown}

@@ -20,7 +20,7 @@ from kvcheck.findings.known import load_known
 from kvcheck.levels import level_of
 from kvcheck.report.contents import Report
 from kvcheck.report.filing import Filer
-from kvcheck.report.terminal import print_report
+from kvcheck.report.terminal import print_replays
 from kvcheck.report.text import describe_replay
 from kvcheck.search.loop import replay_into
 from kvcheck.search.results import Result
@@ -75,7 +75,7 @@ def main(
     if is_alone:
         outputs.console().out(printable(describe_replay(report, case, outcome)))
     else:
-        print_report(outputs.console(), report, with_states=False)
+        print_replays(outputs.console(), report)
     return exit_status(report, troubles)
 
 

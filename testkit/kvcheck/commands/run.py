@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from kvcheck.commands import complain, taken_from
@@ -17,9 +18,10 @@ from kvcheck.generate.recipe import Recipe
 from kvcheck.report.contents import Report
 from kvcheck.report.filing import Filer
 from kvcheck.report.terminal import print_report, progress
-from kvcheck.search.options import SearchOptions
-from kvcheck.search.results import Result
-from kvcheck.search.sweep import Sweep
+from kvcheck.search.options import SearchOptions, stages_named
+from kvcheck.search.results import OTHERS, Result
+from kvcheck.search.sweep import Sweep, other_faults
+from kvcheck.search.timing import time_limit
 
 
 def main(
@@ -28,6 +30,8 @@ def main(
     model: Path | None,
     settings: list[str] | None,
     seed: int,
+    quick: bool,
+    stages: str | None,
     examples: int | None,
     time: float | None,
     jobs: str,
@@ -38,8 +42,10 @@ def main(
     resume: bool,
     known: Path | None,
     out: Path,
+    verbose: bool,
     **shared: Any,
 ) -> int:
+    start = monotonic()
     engines, outputs, words = taken_from(shared, Engines), taken_from(shared | {"out": out}, Outputs), archs or []
     outputs.require_apart_from(known, model)
     recipe = Recipe(
@@ -50,6 +56,7 @@ def main(
         self_replay=self_replay,
     )
     options = SearchOptions(seed=seed, examples=examples, seconds=time, shard=_parse_shard(shard))
+    options = replace(options, stages=stages_named(stages, quick=quick))
     choice, console = engines.choice(), outputs.console()
     with engines.pools(choice, engines.n_jobs(jobs, real_model=model is not None)) as (pool, baseline):
         if ALL in map(str.lower, words) and not (examples or time):
@@ -59,10 +66,13 @@ def main(
         entries = [entry for source in sources for entry in load_known(source, pool.target)]
         filer, other = Filer(pool, choice, out), baseline.version if baseline else None
         results = [Result(subject.recipe.arch, name=name) for name, subject in rows.items()]
+        if not words and other_faults(pool.target, rows, options):
+            results.append(Result(OTHERS))
         # Until its end, a run is one that has been cut short.
         report = Report(pool.target.name, pool.version, seed, results, filer.filed, strict=strict, baseline=other)
         asked = settings_of(recipe, choice, known)
-        report = replace(report, interrupted=True, shard=options.shard, settings=asked | {"examples": options.examples})
+        sizes = {"examples": options.examples, "stages": [*map(str, options.stages or ())]}
+        report = replace(report, interrupted=True, shard=options.shard, settings=asked | sizes)
         named = [*choice.arguments.values(), *engines.given_to_baseline.values(), engines.baseline_python]
         named += [value for subject in rows.values() for value in subject.recipe.fixed.values()]
         identity = (report.subject, asked, named, [*rows], seed, options.shard)
@@ -73,29 +83,31 @@ def main(
             results[:] = [result.resumed() for result in earlier.results]
             filer.filed |= {key: commands for key, commands in earlier.filed.items() if commands.issue}
         try:
-            with progress(console, results, options.n_cases) as show:
-                for result in Sweep(pool, rows, options, results, entries, baseline).run():
+            seconds = time and time - sum(result.seconds for result in results)
+            with time_limit(seconds, start, pool, baseline) as deadline, progress(console, results) as show:
+                for result in Sweep(pool, rows, options, results, entries, baseline, deadline).run():
                     filer.file(report)
                     saved.tick(report)
                     show(result)
-            saved.note_files()
+                saved.note_files()
             report = replace(report, interrupted=False)
         except KeyboardInterrupt:
-            filer.file(report, with_programs=False)
+            pass
+        filer.file(report, with_programs=False)
 
     is_sweep = resume or report.is_wide or not all(subject.is_named for subject in rows.values())
-    if all(result.trouble and not result.n_cases and not result.findings for result in results):
+    if all(result.trouble and not result.n_cases and not result.findings for result in report.searched):
         saved.end(None)
         raise UsageError(results[0].trouble)
-    n_cases = {result.name: result.n_cases for result in results if rows[result.name].recipe.is_usual}
+    n_cases = {result.name: result.n_drawn for result in report.searched if rows[result.name].recipe.is_usual}
     troubles = filer.errors + outputs.write(
         report,
         lambda path: append_known(path, pool.target, [fault.findings for fault in report.faults], n_cases),
     )
     troubles += saved.end(report if is_sweep or report.interrupted else None)
-    print_report(console, report)
     if entries and not report.known and not report.gone:
         complain(f"note: no known finding is for {report.target} {report.version} and these architectures")
+    print_report(console, report, verbose=verbose)
     return exit_status(report, troubles)
 
 

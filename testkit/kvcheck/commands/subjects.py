@@ -8,7 +8,7 @@ from pathlib import Path
 from kvcheck.cases.case import split_settings
 from kvcheck.errors import UsageError
 from kvcheck.generate.recipe import Recipe
-from kvcheck.models.catalogue import arch_like, arch_of
+from kvcheck.models.building import arch_like, arch_of
 from kvcheck.models.names import every_name
 from kvcheck.models.promoted import name_for
 from kvcheck.models.served import SERVED

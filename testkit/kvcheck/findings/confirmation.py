@@ -11,13 +11,13 @@ from kvcheck.cases.outcome import Failure
 from kvcheck.checks.returns import CRASH, HANG
 from kvcheck.process_groups import end_group, start_group
 
-_TO_START = 30
+TO_START = 30
 """Seconds, to compile the program or to import an engine."""
 
 
 def doubt_about(command: str, folder: Path, failure: Failure, timeout: float) -> str | None:
     """None if the program shows the fault. Otherwise, what it does instead."""
-    status, output = _run(command, folder, timeout + _TO_START)
+    status, output = _run(command, folder, timeout)
     if status is None:
         return None if failure.kind is HANG else "it did not end in time"
     if status == 0:
@@ -28,7 +28,7 @@ def doubt_about(command: str, folder: Path, failure: Failure, timeout: float) ->
 
 
 def passes(command: str, folder: Path, timeout: float) -> bool:
-    return _run(command, folder, timeout + _TO_START)[0] == 0
+    return _run(command, folder, timeout)[0] == 0
 
 
 def _run(command: str, folder: Path, timeout: float) -> tuple[int | None, str]:

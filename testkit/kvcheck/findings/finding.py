@@ -19,6 +19,15 @@ class Standing(enum.StrEnum):
 
 
 @dataclass(frozen=True)
+class Citation:
+    """A fault of the catalogue, as a report names it."""
+
+    name: str
+    title: str
+    cause: str
+
+
+@dataclass(frozen=True)
 class Finding:
     case: Case
     outcome: Outcome
@@ -30,12 +39,17 @@ class Finding:
     replays: tuple[int, int] = (0, 0)
     """How many replays of the case failed, and how many there were."""
     n_cases: int = 1
-    """How many of the search's cases ran into it."""
+    """How many of the drawn cases ran into it."""
     row: str = ""
     """The name of the result that lists it."""
     standing: Standing = Standing.NEW
     in_baseline: Outcome | None = None
     """For a new one: how its case ends there."""
+    carried_to: str = ""
+    """For an old one on an architecture that the baseline lacks: another, on which both builds fail alike."""
+    rates: tuple[int, int, int] | None = None
+    """For one that races: its failures in the new build and in the baseline, and the number of runs on each."""
+    catalogued: Citation | None = None
 
     @property
     def flaky(self) -> bool:

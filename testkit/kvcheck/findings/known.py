@@ -42,13 +42,12 @@ class _File:
     )
 
 
-@dataclass(frozen=True)
-class _Fields:
-    target: Text
-    arch: _Words
+@dataclass(frozen=True, kw_only=True)
+class PatternFields:
+    """How a known finding, or a fault of the catalogue, is told from others."""
+
+    arch: _Words = "*"
     kind: _Words
-    reason: Text
-    version: _Words = None
     ops: _Words = None
     when: Table = field(default_factory=dict)
     batching: Text = ""
@@ -58,6 +57,31 @@ class _Fields:
     rate: Annotated[float, msgspec.Meta(gt=0, le=1), "a share of the cases, above 0 and up to 1"] = 1.0
     flaky: Flag = False
     case: Text = ""
+
+    def pattern(self) -> Pattern:
+        labels = [label for kind in KINDS.values() for label in kind.labels()]
+        return Pattern(
+            frozenset(_among(KINDS_OF_FAILURE.values(), "kind", self.kind)),
+            tuple("|".join(_among(labels, "operation", op.split("|"))) for op in _words(self.ops)),
+            {name: lowered(value) for name, value in read_table(self.when, '"when"').items()},
+            next(iter(_among(Batching, "batching", self.batching)), None),
+            printable(self.message),
+            frozenset(_words(self.reached)),
+            frozenset(_among(Cause, "explanation", self.explanation)),
+            self.flaky,
+        )
+
+    @property
+    def archs(self) -> tuple[str, ...]:
+        return _words(self.arch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fields(PatternFields):
+    target: Text
+    arch: _Words = field()  # here it is required
+    reason: Text
+    version: _Words = None
 
 
 @dataclass(frozen=True)
@@ -82,15 +106,15 @@ class Known:
         expected = self.rate * n_cases
         return n_met > expected + 3 * math.sqrt(expected) + 1
 
-    def is_for(self, target: Target, arch: str) -> bool:
-        return (
-            self.target == target.name.strip().lower()
-            and _is_among(version_of(target), self.versions)
-            and (
-                any(_is_among(name, self.archs) for name in spellings(arch))
-                or any(same_architecture(name, arch) for name in self.archs)
-            )
-        )
+    def is_for(self, target: Target) -> bool:
+        return self.target == target.name.strip().lower() and _is_among(version_of(target), self.versions)
+
+
+@functools.lru_cache(maxsize=4096)
+def covers(archs: tuple[str, ...], arch: str) -> bool:
+    """Whether one of these names or patterns stands for the architecture."""
+    by_pattern = any(_is_among(name, archs) for name in spellings(arch))
+    return by_pattern or any(same_architecture(name, arch) for name in archs)
 
 
 def _is_among(word: str, patterns: Iterable[str]) -> bool:
@@ -135,32 +159,26 @@ def append_known(path: Path, target: Target, groups: Sequence[Sequence[Finding]]
             "explanation": sorted(map(str, pattern.causes)),
             "rate": rate < 1 and math.ceil(100 * rate) / 100,
             "flaky": pattern.flaky,
-            "reason": f"Not yet explained: {first.failure.message.splitlines()[0]}",
+            "reason": _reason(first),
             "case": not first.flaky and tomlkit.string(case, literal=True, multiline=True),
         }
         text += "\n\n[[finding]]\n" + tomlkit.dumps({key: value for key, value in entry.items() if value}).rstrip()
     write_text(path, text + "\n")
 
 
+def _reason(finding: Finding) -> str:
+    if finding.catalogued:
+        return f"{finding.catalogued.title}."
+    return f"Not yet explained: {finding.failure.message.splitlines()[0]}"
+
+
 def _known(number: int, entry: _Fields, folder: Path, target: Target | None) -> Known:
     for key in ("target", "arch", "kind", "reason"):
         if not _words(getattr(entry, key)):
             raise UsageError(f'it needs "{key}"')
-    labels = [label for kind in KINDS.values() for label in kind.labels()]
-    ops = tuple("|".join(_among(labels, "operation", op.split("|"))) for op in _words(entry.ops))
-    pattern = Pattern(
-        frozenset(_among(KINDS_OF_FAILURE.values(), "kind", entry.kind)),
-        ops,
-        {name: lowered(value) for name, value in read_table(entry.when, '"when"').items()},
-        next(iter(_among(Batching, "batching", entry.batching)), None),
-        printable(entry.message),
-        frozenset(_words(entry.reached)),
-        frozenset(_among(Cause, "explanation", entry.explanation)),
-        entry.flaky,
-    )
-    text = entry.case.strip()
+    pattern, text = entry.pattern(), entry.case.strip()
     case = parse_unbuilt(text if text.startswith("{") else read_text(folder / text)) if text else None
-    name, versions, archs = _words(entry.target)[0], _words(entry.version) or ("*",), _words(entry.arch)
+    name, versions, archs = _words(entry.target)[0], _words(entry.version) or ("*",), entry.archs
     is_running = target is not None and name == target.name.lower()
     other_version = target is not None and is_running and not _is_among(version_of(target), versions)
     require_matchable(name, () if other_version else archs, pattern, case, target if is_running else None)

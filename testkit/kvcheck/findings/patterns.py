@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcheck.cases.case import PATH_SETTINGS, Case
 from kvcheck.cases.operation import Batching
-from kvcheck.cases.outcome import Cause, Kind, Outcome
+from kvcheck.cases.outcome import Cause, Failure, Kind, Outcome
 from kvcheck.cases.requests import in_turn
 
 
@@ -49,7 +49,7 @@ class Pattern:
         failure = outcome.failure
         assert failure is not None
         kinds = frozenset({failure.kind})
-        message = _stable(failure.kind.gist(failure))
+        message = stable_words(failure)
         if failure.flaky:  # the cause may lie in another case
             return cls(kinds, message=message, flaky=True)
         when: dict[str, Any] = {
@@ -130,9 +130,8 @@ def lowered(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _stable(message: str) -> str:
-    """The start of a message, without the paths and numbers that change from one run or build to the next."""
-    text = re.sub(r"\S*[/\\]\S+|0x[0-9a-f]+|(?<![a-zA-Z_\d])\d[\d., ]*", "*", next(iter(message.splitlines()), ""))[
-        :120
-    ]
+def stable_words(failure: Failure) -> str:
+    """The start of its gist, without the paths and numbers that change from one run or build to the next."""
+    line = next(iter(failure.kind.gist(failure).splitlines()), "")
+    text = re.sub(r"\S*[/\\]\S+|0x[0-9a-f]+|(?<![a-zA-Z_\d])\d[\d., ]*", "*", line)[:120]
     return re.sub(r"\s*\*[\s*]*", "*", text).strip("*")

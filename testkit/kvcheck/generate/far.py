@@ -14,7 +14,7 @@ from kvcheck.generate.choices import Choices
 from kvcheck.generate.far_models import MOST_IN_A_TABLE, far_hparams, is_too_dear
 from kvcheck.generate.moves import Scale
 from kvcheck.generate.workloads import Workloads
-from kvcheck.models.catalogue import hparam_draws
+from kvcheck.models.building import hparam_draws
 from kvcheck.oracle.contract import room
 from kvcheck.protocols.memory import Target
 from kvcheck.protocols.setup import option_draws

@@ -12,7 +12,7 @@ from kvcheck.generate.images import Images
 from kvcheck.generate.moves import FEW, Scale
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.workloads import ALL_EDITS, EDITS, TOUR, Move, Workloads
-from kvcheck.models.catalogue import hparam_draws, sizes_for
+from kvcheck.models.building import hparam_draws, sizes_for
 from kvcheck.oracle.contract import Reason, judge
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import MOST_SHIFTS
@@ -72,52 +72,71 @@ class MoveList:
 
     def __init__(self, history: History, capabilities: Capabilities, strict: bool) -> None:
         self.ops: list[Op] = []
-        self._history, self._capabilities, self._strict = history, capabilities, strict
+        self.history, self._capabilities, self._strict = history, capabilities, strict
 
     def draw(self, choices: Choices, edits: Sequence[Move] = ALL_EDITS) -> None:
         move: Move = Workloads.decode
         # As likely as a pick from `edits`, but it keeps its meaning while Hypothesis shrinks the choice of those.
-        if choices.below(5) >= 2 and edits and self._history.live():
+        if choices.below(5) >= 2 and edits and self.history.live():
             move = pick if (pick := choices.pick(ALL_EDITS)) in edits else choices.pick(edits)
-        has_images = self._capabilities.images and self._history.model.memory_spec.patch_width
+        has_images = self._capabilities.images and self.history.model.memory_spec.patch_width
         is_image = has_images and choices.one_in(6)
-        self._offer(Images(self._history, choices).image() if is_image else move(Workloads(self._history, choices)))
+        self._offer(Images(self.history, choices).image() if is_image else move(Workloads(self.history, choices)))
 
     def go_far(self, reach: Reach, choices: Choices) -> None:
         """The opening, and then a tour of the edits. One that would undo most of the opening waits for the end."""
-        self._offer(reach.opening(Openings(self._history, choices, reach.scale)))
+        self._offer(reach.opening(Openings(self.history, choices, reach.scale)))
         extent, later = self._extent(), []
         for move in choices.shuffled([*TOUR, *(choices.pick(ALL_EDITS) for _ in range(3))]):
-            history, n_ops = self._history, len(self.ops)
+            mark = self.mark()
             self._edit_and_look(move, choices, reach.scale)
             if any(2 * now < then for now, then in zip(self._extent(), extent, strict=True)):
-                self._history, self.ops[n_ops:] = history, []
+                self.back_to(mark)
                 later.append(move)
         for move in (Workloads.second_prompt, *later):
             self._edit_and_look(move, choices, reach.scale)
-        if len(self._history.live()) > FEW:  # and it saves probing each
-            self._offer([SeqKeep(self._history.live()[-1])])
+        if len(self.history.live()) > FEW:  # and it saves probing each
+            self._offer([SeqKeep(self.history.live()[-1])])
 
     def _edit_and_look(self, move: Move, choices: Choices, scale: Scale) -> None:
-        ops = move(Workloads(self._history, choices, scale))
+        ops = move(Workloads(self.history, choices, scale))
         self._offer(ops)
-        edited = [seq for seq in ops[-1].ids() if 0 <= seq < len(self._history.seqs)][-FEW:] if ops else []
-        self._offer(Workloads(self._history, choices, scale).look(edited or self._history.live()[-1:]))
+        edited = [seq for seq in ops[-1].ids() if 0 <= seq < len(self.history.seqs)][-FEW:] if ops else []
+        self._offer(Workloads(self.history, choices, scale).look(edited or self.history.live()[-1:]))
 
     def _extent(self) -> tuple[int, int, int]:
-        seqs = self._history.seqs
-        return max(len(s.entries) for s in seqs), max(s.next_pos for s in seqs), max(len(self._history.live()) - FEW, 0)
+        seqs = self.history.seqs
+        return max(len(s.entries) for s in seqs), max(s.next_pos for s in seqs), max(len(self.history.live()) - FEW, 0)
+
+    def mark(self) -> tuple[History, int]:
+        return self.history, len(self.ops)
+
+    def back_to(self, mark: tuple[History, int]) -> None:
+        self.history, n_ops = mark
+        del self.ops[n_ops:]
+
+    def offer_all(self, ops: Sequence[Op]) -> bool:
+        """Take them only if every one may be sent."""
+        mark = self.mark()
+        if all(map(self._take, ops)):
+            return True
+        self.back_to(mark)
+        return False
 
     def _offer(self, ops: Sequence[Op]) -> None:
         """Take those that may be sent."""
         for op in ops:
-            if isinstance(op, Load | Relay) and op.slot not in self._history.slots:
-                continue
-            ruling = judge(self._history, op)
-            rounds = self._history.options.cache_type != "f32"
-            overworn = rounds and any(sequence.n_shifts > MOST_SHIFTS for sequence in ruling.after.seqs)
-            if overworn or self._capabilities.objection(self._history, op, ruling, strict=self._strict):
-                continue
-            self.ops.append(op)
-            if ruling.reason not in (Reason.NO_ROOM, Reason.DEEP_REWIND):  # a guess; if wrong, later steps aim worse
-                self._history = ruling.after
+            self._take(op)
+
+    def _take(self, op: Op) -> bool:
+        if isinstance(op, Load | Relay) and op.slot not in self.history.slots:
+            return False
+        ruling = judge(self.history, op)
+        rounds = self.history.options.cache_type != "f32"
+        overworn = rounds and any(sequence.n_shifts > MOST_SHIFTS for sequence in ruling.after.seqs)
+        if overworn or self._capabilities.objection(self.history, op, ruling, strict=self._strict):
+            return False
+        self.ops.append(op)
+        if ruling.reason not in (Reason.NO_ROOM, Reason.DEEP_REWIND):  # a guess; if wrong, later steps aim worse
+            self.history = ruling.after
+        return True

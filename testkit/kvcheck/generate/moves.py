@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvcheck.cases.decode import Decode, Feed
+from kvcheck.cases.decode import Decode, Feed, Logits
 from kvcheck.cases.ops import Clear, Load, Op, Save, SeqAdd, SeqCp, SeqDiv, SeqKeep, SeqRm
 from kvcheck.generate.choices import Choices
 from kvcheck.oracle.contract import room
@@ -11,6 +11,7 @@ from kvcheck.oracle.history import History
 
 FEW = 4
 """Sequences. A move forks to no more."""
+_LOGITS: tuple[Logits, ...] = (*("all",) * 11, (0, 2, 3, 6), "last", "last", "none")
 
 
 class Scale(NamedTuple):
@@ -38,9 +39,7 @@ class Moves:
         step = choices.pick((1, -1))
         seqs = [(first + step * i) % n_seq for i in range(min(choices.pick((1, 1, 1, 1, 2, 2, 4)), n_seq))]
         feeds = tuple(self._feed((seq,)) for seq in seqs)
-        return [
-            Decode(feeds, choices.pick(("all",) * 12 + ("last", "last", "none")), len(feeds) > 1 and choices.one_in(2))
-        ]
+        return [Decode(feeds, choices.pick(_LOGITS), len(feeds) > 1 and choices.one_in(2))]
 
     def look(self, seqs: Sequence[int]) -> list[Op]:
         """A token or two for each, which shows what an edit has left them."""

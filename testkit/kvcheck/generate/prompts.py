@@ -107,6 +107,10 @@ class Traffic:
             yield Wait(1 + self._choices.below(victim.max_tokens))
             yield Abort(victim.id)
         yield Wait()
+        if self._choices.one_in(2):  # the user stops an answer, and replies to as much as there is
+            n_after = len(next(prompt for request, prompt in self._sent if request is victim)) + victim.max_tokens
+            yield self._request(Prompt(self._tokens(1 + self._choices.below(3)), victim.id, n_after))
+            yield Wait()
 
     def _fill(self) -> Ops:
         """A request that ends at the server's capacity, or beyond it."""

@@ -12,10 +12,12 @@ from kvcheck.generate.far_models import far_hparams, is_too_dear
 from kvcheck.generate.far_traffic import TURNS, Openings
 from kvcheck.generate.prompts import Traffic
 from kvcheck.generate.recipe import Recipe
-from kvcheck.models.catalogue import hparam_draws
+from kvcheck.models.building import hparam_draws
 from kvcheck.protocols.serving import FarReaching, ServingTarget
 from kvcheck.protocols.serving_setup import blank_case, options_of
 from kvengine import ModelError
+
+SHALLOW = {"n_layer": 1}
 
 
 def draw_serving_case(target: ServingTarget, recipe: Recipe, choices: Choices) -> Case:
@@ -57,16 +59,16 @@ def _with_options(target: ServingTarget, case: Case, instead: Mapping[str, Seque
 def _with_model(target: ServingTarget, blank: Case, choices: Choices) -> Case:
     """A server's own code seldom depends on a model's shape, except where it shifts keys: on one layer, for us."""
     menu = hparam_draws(blank.build_model())
-    shallow = bool(menu) and choices.one_in(2) and _widens(target, blank, {"n_layer": 1})
+    shallow = bool(menu) and choices.one_in(2) and widens(target, blank, SHALLOW)
     drawn = {name: choices.pick(values) for name, values in menu.items() if shallow or choices.one_in(5)}
     drawn = {name: value for name, value in drawn.items() if value != menu[name][0]}
     with contextlib.suppress(ModelError):  # the drawn values may not suit the given ones
-        (case := replace(blank, model={**drawn, **({"n_layer": 1} if shallow else {}), **blank.model})).build_model()
+        (case := replace(blank, model={**drawn, **(SHALLOW if shallow else {}), **blank.model})).build_model()
         return case
     return blank
 
 
-def _widens(target: ServingTarget, case: Case, hparams: Mapping[str, int]) -> bool:
+def widens(target: ServingTarget, case: Case, hparams: Mapping[str, int]) -> bool:
     """Whether these let some further option vary, and leave the kind of memory as it is."""
     try:
         model, usual = replace(case, model={**hparams, **case.model}).build_model(), case.build_model()

@@ -34,6 +34,8 @@ class Declarations:
     """The Python package that is its engine, if the target comes in another. It gives the default `version`."""
     releases: Sequence[str] = ()
     """Those of its engine that it has been run on."""
+    catalogue: Path | None = None
+    """A folder with a TOML file for each fault that has been found in its engine. A run replays them first."""
     replaces: Sequence[str] = ()
     """The parts of its engine for which it stands in. If the simplest case fails, the engine is then not blamed."""
     install: str = ""
@@ -48,6 +50,12 @@ class Reproducing(Protocol):
         `outcome.sent` has the steps, probes included; the last is the one that failed. The program exits with a
         status other than 0 if the fault shows: by printing FAULT, by failing an assertion, or as the case failed.
         """
+
+
+@runtime_checkable
+class Launching(Protocol):
+    def command_line(self, case: Case) -> str:
+        """What starts the server for a case, in the folder of its reproducer. An issue's text gives it."""
 
 
 @runtime_checkable

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
+from kvcheck.cases.operation import Operation
+from kvcheck.cases.requests import Action, Request
 from kvcheck.models.protocol import AnyModel
 from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.protocols.client import Server
@@ -49,6 +51,19 @@ class Features:
     """What the server lacks, or the adapter never uses. Reports name them."""
     as_worker: bool = False
     """Whether the adapter is the scheduler's worker. It gives no logprobs, and compares reads in `ext.Slots`."""
+
+    def objection(self, op: Operation) -> str | None:
+        """Why this operation must not be sent, if it must not."""
+        if isinstance(op, Action) and op.name not in self.actions:
+            return f"the server has no {op.name}"
+        if isinstance(op, Request):
+            if lacking := [name for name in op.extras() if name not in self.fields]:
+                return f"the server takes no {lacking[0]}"
+            if any(length > self.image_size for _, length, _ in op.images):
+                return f"the server takes images of at most {self.image_size} tokens"
+        if max([op.n - 1 if isinstance(op, Request) else 0, *op.ids()]) >= self.n_slots:
+            return f"the server has only {self.n_slots} slots"
+        return None
 
 
 @runtime_checkable

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, split_settings
 from kvcheck.errors import UsageError
-from kvcheck.models.catalogue import settings_for
+from kvcheck.models.building import settings_for
 from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.protocols.declarations import declared
 from kvcheck.protocols.memory import Capabilities, Target

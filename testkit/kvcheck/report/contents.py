@@ -9,9 +9,7 @@ from kvcheck.cases.files import format_case
 from kvcheck.cases.outcome import Occasion
 from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known
-from kvcheck.search.results import Result, Verdict, grouped
-
-_WIDE = 12
+from kvcheck.search.results import MANY_ROWS, OTHERS, Doubt, Result, Verdict, grouped
 
 
 def key_of(finding: Finding) -> str:
@@ -47,6 +45,11 @@ class Fault:
     @property
     def rows(self) -> list[str]:
         return [finding.row for finding in self.findings]
+
+    @property
+    def places(self) -> list[str]:
+        """The rows, with an architecture in place of the row of the `OTHERS`."""
+        return [finding.case.arch if finding.row == OTHERS else finding.row for finding in self.findings]
 
 
 @dataclass(frozen=True)
@@ -98,14 +101,26 @@ class Report:
     @property
     def verdict(self) -> Verdict:
         """The gravest of its results'."""
-        verdicts = {result.verdict for result in self.results}
+        verdicts = {
+            result.verdict for result in self.results if result.name != OTHERS or result.findings or result.doubt
+        }
         ranks = (Verdict.FAILED, Verdict.INCONCLUSIVE, Verdict.PASSED)
         return next((each for each in ranks if each in verdicts), Verdict.SKIPPED)
 
     @property
+    def searched(self) -> list[Result]:
+        return [result for result in self.results if result.name != OTHERS]
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it was interrupted, or its time ended before the catalogue and the short cases did."""
+        unfinished = (each.is_cut_short or each.doubt is Doubt.NOT_BEGUN for each in self.results if not each.findings)
+        return self.interrupted or any(unfinished)
+
+    @property
     def is_wide(self) -> bool:
         """Whether it has too many rows for each to be described."""
-        return len(self.results) > _WIDE
+        return len(self.results) > MANY_ROWS
 
     @property
     def row_heading(self) -> str:

@@ -11,12 +11,12 @@ from pathlib import Path
 from kvcheck.cases.files import format_case, save_case
 from kvcheck.cases.text_files import write_text
 from kvcheck.errors import UsageError, as_usage_errors
-from kvcheck.findings.confirmation import doubt_about, passes
+from kvcheck.findings.confirmation import TO_START, doubt_about, passes
 from kvcheck.findings.finding import Finding
-from kvcheck.protocols.declarations import Reproducing, declared
+from kvcheck.protocols.declarations import Launching, Reproducing, declared
 from kvcheck.registry.choice import TargetChoice
 from kvcheck.report.contents import Commands, Fault, Report, key_of
-from kvcheck.report.issue import issue_text
+from kvcheck.report.issue import Handover, issue_text
 from kvcheck.search.neighbours import without_the_trigger
 from kvcheck.search.results import Result
 from kvcheck.workers.pool import Pool
@@ -70,7 +70,8 @@ class Filer:
         except (UsageError, EngineError) as error:
             return replace(commands, standalone=f"none: {error}".splitlines()[0])
         write_text(folder / "run.sh", f'cd "$(dirname "$0")" || exit 2\n{command}\n')
-        doubt = doubt_about(command, folder, finding.failure, self._pool.timeout) or self._doubt_of_control(finding)
+        doubt = doubt_about(command, folder, finding.failure, self._patience()) or self._doubt_of_control(finding)
+        self._pool.time_left()  # a program that the run's end has stopped shows nothing
         standalone = shlex.join(["sh", str(folder / "run.sh")])
         return replace(commands, standalone=standalone, confirmed=doubt is None, doubt=doubt or "")
 
@@ -85,18 +86,29 @@ class Filer:
                     command = self._pool.write_reproducer(*control, Path(folder))
             except (UsageError, EngineError) as error:
                 return f"its control cannot be written: {error}".splitlines()[0]
-            return None if passes(command, Path(folder), self._pool.timeout) else "it fails without the trigger too"
+            return None if passes(command, Path(folder), self._patience()) else "it fails without the trigger too"
+
+    def _patience(self) -> float:
+        return min(self._pool.timeout + TO_START, self._pool.time_left())
 
     def _write_issue(self, report: Report, fault: Fault, path: Path) -> None:
-        script, build = path.with_name("run.sh"), declared(self._pool.target).build
+        script, engine = path.with_name("run.sh"), self._pool.target
+        build = declared(engine).build
         program = script.read_text(encoding="utf-8").partition("\n")[2].strip() if script.exists() else ""
         hidden = {name: "URL" if name == "url" else value for name, value in self._choice.arguments.items()}
         target = replace(self._choice, arguments=hidden | {"lib": "PREFIX"} if build else hidden)
         replay = shlex.join(["kvcheck", "replay", "case.json", *target.words()])
-        write_text(path, issue_text(report, fault, program, replay, build))
+        models = sorted(each.name for each in path.parent.iterdir() if _is_a_model(each))
+        command_line = engine.command_line(fault.finding.case) if isinstance(engine, Launching) else ""
+        handover = Handover(program=program, replay=replay, model_files=models, command_line=command_line)
+        write_text(path, issue_text(report, fault, handover, build))
 
     def _replay_command(self, path: Path) -> str:
         return shlex.join(["kvcheck", "replay", str(path), *self._choice.words()])
+
+
+def _is_a_model(path: Path) -> bool:
+    return path.suffix == ".gguf" or (path / "config.json").is_file()
 
 
 def _identities(results: Sequence[Result]) -> list[tuple[int, ...]]:

@@ -7,24 +7,23 @@ from kvcheck.cases.outcome import Status
 from kvcheck.cases.picture import Mark, Picture
 from kvcheck.errors import printable
 from kvcheck.report.contents import Fault, Report
+from kvcheck.report.scope import CUT_SHORT, describe_known, describe_quirks, describe_scope
 from kvcheck.report.text import (
     describe_baseline,
+    describe_citation,
     describe_commands,
-    describe_known,
-    describe_quirks,
+    describe_in_a_line,
     describe_replays,
-    describe_scope,
     describe_setup,
     describe_verdict,
     drawn_steps,
-    headline,
-    listed,
     table_of,
-    title,
 )
-from kvcheck.search.results import Verdict
+from kvcheck.report.wording import in_words, sentence
+from kvcheck.search.results import Result, Verdict
 
 _MOST_COLUMNS = 48
+_THIN = "thin"
 _COMPARED = {
     "fixed": "Fixed: only the baseline fails",
     "old": "Old: the baseline fails too",
@@ -42,7 +41,9 @@ h1 { font-size: 1.6rem } h2 { font-size: 1.25rem } a { color: inherit }
 pre { background: #8881; padding: .6rem .8rem; border-radius: 4px }
 table { border-collapse: collapse }
 th, td { padding: .3rem .8rem; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top }
-.failed { color: var(--bad); font-weight: 600 } .passed { color: #1a7f37 } .skipped, .inconclusive { color: #9a6700 }
+.failed { color: var(--bad); font-weight: 600 } .passed { color: #1a7f37 }
+.skipped, .inconclusive, .thin { color: #9a6700 }
+.warning { background: #e08a0026; border-left: 4px solid var(--new); padding: .5rem .8rem }
 tr.fails { background: #d1242f18 }
 .row { display: flex; gap: 1px; white-space: nowrap; font: 11px/18px monospace; margin: 1px 0 }
 .row b { width: 4.2em; flex: none; font-weight: normal }
@@ -61,30 +62,52 @@ def as_html(report: Report) -> str:
     return printable(
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>{name}</title><style>{_STYLE}</style>\n<h1>kvcheck: {escape(subject)}</h1>"
-        f'<p class="{report.verdict}">{escape(describe_verdict(report))}</p>\n{_matrix(report, faults)}{findings}'
+        f"{_top(report)}{_matrix(report, faults)}{findings}"
         f"{_comparison(report)}<h2>What was checked</h2>{_summary(report)}{_list(notes)}\n"
         f"<h2>How often each state was reached</h2>{_reached(report)}"
         f"{''.join(f'<p>{escape(line)}</p>' for line in describe_quirks(report))}</html>\n"
     )
 
 
+def _top(report: Report) -> str:
+    """Green is for a run that has been thorough everywhere."""
+    thin = [result.name for result in report.searched if _shade(result) == _THIN]
+    warnings = [CUT_SHORT] if report.is_cut_short else []
+    warnings += [f"Too few cases ran on {in_words(thin)} for a pass to say much."] if thin else []
+    shade = _THIN if warnings and report.verdict is Verdict.PASSED else report.verdict
+    lines = [f'<p class="warning">{escape(warning)}</p>' for warning in warnings]
+    return "".join((*lines, f'<p class="{shade}">{escape(describe_verdict(report))}</p>\n'))
+
+
+def _shade(result: Result) -> str:
+    return _THIN if result.verdict is Verdict.PASSED and result.is_thin else result.verdict
+
+
+def _verdict_cell(result: Result) -> str:
+    words = result.verdict.value
+    if _shade(result) == _THIN:
+        words = "nothing new" if result.is_only_catalogue else "nothing found, in few cases"
+    return f'<td class="{_shade(result)}">{words}</td>'
+
+
 def _matrix(report: Report, faults: list[Fault]) -> str:
     """Rows with the same findings share a line, so that a sweep of hundreds fits on a screen or two."""
     if len(report.results) == 1:
         return ""
-    lines: dict[tuple[Verdict, tuple[bool, ...]], list[str]] = {}
+    lines: dict[tuple[str, tuple[bool, ...]], list[str]] = {}
     for result in report.results:
-        lines.setdefault((result.verdict, tuple(result.name in e.rows for e in faults)), []).append(result.name)
-    links = [f'<a href="#finding-{n}" title="{escape(title(e.finding))}">' for n, e in enumerate(faults, 1)]
+        marks = tuple(result.name in fault.rows for fault in faults)
+        lines.setdefault((_verdict_cell(result), marks), []).append(result.name)
+    links = [f'<a href="#finding-{n}" title="{escape(sentence(e.finding))}">' for n, e in enumerate(faults, 1)]
     head = "".join(f"<th>{link}{number}</a></th>" for number, link in enumerate(links, 1))
     rows = [
-        f'<tr>{_cells(", ".join(names))}<td class="{verdict}">{verdict}</td>'
+        f"<tr>{_cells(', '.join(names))}{verdict}"
         + "".join(f"<td>{link}&#9679;</a></td>" if has else "<td></td>" for link, has in zip(links, marks, strict=True))
         + "</tr>\n"
         for (verdict, marks), names in sorted(lines.items(), key=lambda line: line[0][1], reverse=True)
     ]
     key = "".join(
-        f"<li>{link}{escape(title(fault.finding))}</a> "
+        f"<li>{link}{escape(sentence(fault.finding))}</a> "
         f"<small>in {len(fault.rows)} of {len(report.results)}</small></li>"
         for link, fault in zip(links, faults, strict=True)
     )
@@ -99,8 +122,8 @@ def _comparison(report: Report) -> str:
     for name, faults in report.comparison.items():
         sections += f"<h2>{_COMPARED[name]}</h2>" if faults else ""
         for fault in faults:
-            summary = f"{title(fault.finding)}, in {listed(fault.rows)}"
-            steps = (headline(fault.finding), *drawn_steps(fault.finding), fault.finding.failure.message)
+            summary = f"On {in_words(fault.places)}: {describe_in_a_line(fault.finding)}"
+            steps = (describe_setup(fault.finding.case), *drawn_steps(fault.finding), fault.finding.failure.message)
             sections += _folded(summary, "\n".join((*steps, "", format_case(fault.finding.case))))
     return sections
 
@@ -124,13 +147,14 @@ def _cells(*texts: object) -> str:
 
 def _summary(report: Report) -> str:
     header, *rows = table_of(report)
-    lines = (f'<tr>{_cells(*row[:4])}<td class="{row[4]}">{row[4]}</td>{_cells(*row[5:])}</tr>\n' for row in rows)
+    pairs = zip(rows, report.results, strict=True)
+    lines = (f"<tr>{_cells(*row[:4])}{_verdict_cell(result)}{_cells(*row[5:])}</tr>\n" for row, result in pairs)
     return _table(list(header), list(lines))
 
 
 def _reached(report: Report) -> str:
     rows = [
-        f"<tr>{_cells(r.name, *(r.reached.get(state, '-') for state in report.states))}</tr>\n" for r in report.results
+        f"<tr>{_cells(r.name, *(r.reached.get(state, '-') for state in report.states))}</tr>\n" for r in report.searched
     ]
     return _table([report.row_heading, *report.states], rows)
 
@@ -149,14 +173,15 @@ def _finding(number: int, fault: Fault, report: Report) -> str:
         cells = _cells("probe" if step.probe else i + 1, step.op, result)
         held = _lanes(fault.finding.pictures[i], columns) if lanes else ""
         rows.append(f'<tr class="{"fails" if step.status is Status.FAILED else ""}">{cells}<td>{held}</td></tr>\n')
-    facts = (
-        f"{describe_setup(case)}. Found in {', '.join(fault.rows)}. {describe_baseline(fault.finding, report.baseline)}"
+    facts = f"{describe_setup(case)}. Found in {', '.join(fault.places)}. " + describe_baseline(
+        fault.finding, report.baseline
     )
     folded = {"The case file": format_case(case), "What the engine said": failure.details}
     return (
-        f'<section id="finding-{number}"><h2>{number}. {escape(title(fault.finding))}</h2><p>{escape(facts)}</p>\n'
+        f'<section id="finding-{number}"><h2>{number}. {escape(sentence(fault.finding))}</h2><p>{escape(facts)}</p>\n'
         f'<p class="failed">{escape(failure.message)}</p>'
         + (f'<p class="explanation">{escape(failure.explanation)}</p>' if failure.explanation else "")
+        + (f"<p>{escape(describe_citation(fault.finding))}</p>" if fault.finding.catalogued else "")
         + _table(["step", "operation", "result", "what the memory should hold afterwards"], rows)
         + (f"<p>Each cell is a position: {legend}</p>" if legend else "")
         + f"<p>{describe_replays(fault.finding)}</p>"

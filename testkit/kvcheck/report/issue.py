@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvcheck.cases.outcome import Cause
@@ -10,7 +12,8 @@ from kvcheck.findings.finding import Finding
 from kvcheck.native.build import Build
 from kvcheck.report.contents import Fault, Report
 from kvcheck.report.markdown import escaped, fenced
-from kvcheck.report.text import describe_baseline, describe_replays, describe_setup, drawn_steps, listed, title
+from kvcheck.report.text import describe_baseline, describe_citation, describe_replays, drawn_steps
+from kvcheck.report.wording import in_words, sentence
 
 _PRIVATE = (
     "> **Do not post this in public.** It can let one request see another's content. "
@@ -22,9 +25,18 @@ _PATH = re.compile(_ROOT + r"\\?(?:[^/\\\s'\"`:,;()]+[/\\]+)+")
 _QUOTED_PATH = re.compile(r"""(?<=['"])/[^'"\n]*/(?=[^'"/\n]*['"])""")
 
 
-def issue_text(report: Report, fault: Fault, program: str, replay: str, build: Build | None) -> str:
-    """`program` and `replay` are commands to run in the finding's folder."""
+@dataclass(frozen=True, kw_only=True)
+class Handover:
+    """What lies in the finding's folder. The commands are to be run there."""
 
+    program: str
+    replay: str
+    model_files: Sequence[str]
+    command_line: str
+    """The one that starts the server, if the target tells."""
+
+
+def issue_text(report: Report, fault: Fault, setup: Handover, build: Build | None) -> str:
     def block(text: str, language: str = "text") -> str:
         return fenced(_portable(text, finding, build), language)
 
@@ -32,29 +44,36 @@ def issue_text(report: Report, fault: Fault, program: str, replay: str, build: B
         return escaped(_portable(text, finding, build))
 
     finding, failure = fault.finding, fault.finding.failure
-    model = "the file" if "path" in finding.case.model else "tiny, with random weights:"
+    model = f"{finding.case.arch}, tiny, with random weights"
+    if "path" in finding.case.model:
+        model = f"{finding.case.arch}, from {finding.case.model['path']}"
+    settings = [f"{name}={value}" for name, value in finding.case.model.items() if name != "path"]
+    options = [f"{name}={value}" for name, value in finding.case.context.changed().items()]
     facts = {
         "Version": f"{report.target} {report.version}",
-        "Model": f"{model} {describe_setup(finding.case)}",
-        "Also in": listed(fault.rows[1:]),
-        "Regression": describe_baseline(finding, report.baseline),
+        "Model": ", ".join((model, *settings)),
+        "Model's file": in_words([f"{name} (attached)" for name in setup.model_files]),
+        "Options": "" if setup.command_line else ", ".join(options),
+        "Also in": in_words(fault.places[1:]),
+        "Before this change": describe_baseline(finding, report.baseline),
     }
     steps = "\n".join(drawn_steps(finding))
     got = "\n".join((failure.message, *failure.details.splitlines()[-12:]))
     shown = "It shows the fault" if fault.commands.confirmed else "It did not show the fault when it was written"
     parts = [
-        f"# {prose(f'{report.target}: {title(finding)}')}",
+        "# " + prose(f"{report.target}: {sentence(finding).removesuffix('.')}"),
         _PRIVATE if may_leak(finding) else "",
         "\n".join(f"- **{name}:** {prose(text)}" for name, text in facts.items() if text),
+        f"## The server\n\n{block(setup.command_line, 'sh')}" if setup.command_line else "",
         f"## Steps\n\n{block(steps)}",
         f"## Expected\n\n{failure.kind.expected}",
         f"## Got\n\n{block(got)}\n\n{describe_replays(finding)}",
-        f"## Cause\n\n{prose(failure.explanation) or 'Not traced.'}",
+        f"## Cause\n\n{prose(f'{failure.explanation} {describe_citation(finding)}') or 'Not traced.'}",
         "## To reproduce",
-        f"The attached program needs only {prose(report.target)}. {shown}.\n\n{block(program, 'sh')}"
-        if program
+        f"The attached program needs only {prose(report.target)}. {shown}.\n\n{block(setup.program, 'sh')}"
+        if setup.program
         else "",
-        f"With kvcheck:\n\n{block(replay, 'sh')}",
+        f"With kvcheck:\n\n{block(setup.replay, 'sh')}",
         "`PREFIX` is the folder where llama.cpp is installed or built." if build else "",
     ]
     return printable("\n\n".join(filter(None, parts)) + "\n")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import asdict
 from typing import Any
 
 from kvcheck.cases.files import case_to_json, op_to_json
@@ -9,6 +10,7 @@ from kvcheck.findings.finding import Finding
 from kvcheck.report.contents import Fault, Report
 from kvcheck.report.lanes import as_runs
 from kvcheck.report.rows import as_row, checks_as_json, known_as_json
+from kvcheck.report.wording import sentence
 
 FORMAT = 1
 
@@ -50,7 +52,9 @@ def _finding(finding: Finding) -> dict[str, Any]:
             **_keys(pattern, "ops", "when", "batching", "message", "flaky"),
             **{key: sorted(getattr(pattern, key)) for key in ("kinds", "reached", "causes")},
         },
-        **_keys(finding, "row", "n_ops_before", "n_cases", "flaky"),
+        **_keys(finding, "row", "n_ops_before", "n_cases", "flaky", "carried_to", "rates"),
+        "title": sentence(finding),
+        "catalogued": finding.catalogued and asdict(finding.catalogued),
         "case": case_to_json(finding.case),
         "steps": [
             {"op": op_to_json(step.op), **_keys(step, "status", "note", "probe")} for step in finding.outcome.steps

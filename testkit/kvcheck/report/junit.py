@@ -4,14 +4,8 @@ from xml.etree import ElementTree
 
 from kvcheck.errors import printable
 from kvcheck.report.contents import Report
-from kvcheck.report.text import (
-    describe_comparison,
-    describe_doubt,
-    describe_fault,
-    describe_known,
-    describe_quirks,
-    describe_scope,
-)
+from kvcheck.report.scope import describe_doubt, describe_known, describe_quirks, describe_scope
+from kvcheck.report.text import describe_comparison, describe_fault
 from kvcheck.search.results import Verdict
 
 

@@ -5,24 +5,18 @@ from collections.abc import Iterable
 
 from kvcheck.errors import printable
 from kvcheck.report.contents import Report
-from kvcheck.report.text import (
-    describe_comparison,
-    describe_fault,
-    describe_known,
-    describe_scope,
-    describe_verdict,
-    listed,
-    table_of,
-    title,
-)
+from kvcheck.report.scope import CUT_SHORT, describe_known, describe_scope
+from kvcheck.report.text import describe_comparison, describe_fault, describe_verdict, table_of
+from kvcheck.report.wording import in_words, sentence
 
 
 def as_markdown(report: Report) -> str:
     header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in table_of(report))
     table = "\n".join((header, "|---" * len(table_of(report)[0]) + "|", *rows))
     parts = [f"## kvcheck: {escaped(describe_verdict(report))}"]
+    parts += [f"**{CUT_SHORT}**"] if report.is_cut_short else []
     for number, fault in enumerate(report.faults, 1):
-        heading = f"{number}. {title(fault.finding)}, in {listed(fault.rows)}"
+        heading = f"{number}. {sentence(fault.finding)} Seen on {in_words(fault.places)}."
         parts += [f"### {escaped(heading)}", _folded("Steps and commands", fenced(describe_fault(fault, report)))]
     parts += [_bullets(describe_comparison(report)), _folded("Every row", table) if report.is_wide else table]
     parts += [_folded("What was checked", _bullets((*describe_scope(report), *describe_known(report))))]

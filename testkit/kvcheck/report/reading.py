@@ -11,7 +11,7 @@ from kvcheck.cases.files import parse_unbuilt, read_operation, require_format
 from kvcheck.cases.outcome import KINDS_OF_FAILURE, Failure, Kind, Outcome, Status, Step, kind_named
 from kvcheck.cases.text_files import read_text
 from kvcheck.errors import UsageError
-from kvcheck.findings.finding import Finding, Standing
+from kvcheck.findings.finding import Citation, Finding, Standing
 from kvcheck.findings.patterns import Pattern
 from kvcheck.report.contents import Commands, Report, key_of
 from kvcheck.report.json_report import FORMAT
@@ -85,6 +85,9 @@ def _finding(data: dict[str, Any], standing: Standing) -> Finding:
         and Outcome(
             failure=convert(other["failure"], Failure | None, dec_hook=_kind), unsupported=other["unsupported"]
         ),
+        carried_to=convert(data.get("carried_to", ""), str),
+        rates=convert(data.get("rates"), tuple[int, int, int] | None),
+        catalogued=convert(data.get("catalogued"), Citation | None),
     )
 
 

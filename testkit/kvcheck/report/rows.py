@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
 import msgspec
 
 from kvcheck.cases.outcome import Extremes, Occasion, Tally
 from kvcheck.findings.known import Known
-from kvcheck.report.text import describe_doubt
-from kvcheck.search.results import Result, Verdict
+from kvcheck.report.scope import describe_doubt
+from kvcheck.search.results import Result, ShortCases, Verdict
 
 _ELSEWHERE = ("findings", "old", "fixed", "quirks", "target")
 """The report has these once, for all its rows."""
@@ -47,7 +47,8 @@ def _checks(checks: dict[str, Any]) -> Counter[Occasion]:
 
 _FORMS = {
     "checks": _Form(checks_as_json, _checks),
-    "known": _Form(known_as_json, _known),
+    **dict.fromkeys(("known", "known_in_drawn"), _Form(known_as_json, _known)),
+    "short": _Form(asdict, lambda data: msgspec.convert(data, ShortCases)),
     **dict.fromkeys(_LISTS_OF_KNOWN, _Form(known_as_json, lambda entries: [*_known(entries)])),
     **dict.fromkeys(("unsupported", "abandoned"), _Form(dict, Counter)),
     "other_arithmetic": _Form(
@@ -72,6 +73,8 @@ def from_row(row: dict[str, Any], *, quirks: Sequence[str], target: tuple[str, s
     """Older reports lack some keys."""
     row = {
         "n_unopened": row["n_cases"] if row["verdict"] == Verdict.SKIPPED else 0,
+        "n_drawn": row["n_cases"],
+        "known_in_drawn": row.get("known", []),
         "checks": {"logits": {"judged": row["n_decodes"], "why": {}}},
         **row,
     }

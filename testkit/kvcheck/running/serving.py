@@ -211,19 +211,9 @@ class ServingTrial(Trial):
         return Status.ACCEPTED, ""
 
     def _objection(self, op: Operation) -> str | None:
-        features = self._features
-        if isinstance(op, Action) and op.name not in features.actions:
-            return f"the server has no {op.name}"
-        if isinstance(op, Request):
-            if max(op.prompt, default=0) >= self._model.n_vocab:
-                raise CaseError(f"request {op.id} has token {max(op.prompt)}; the last is {self._model.n_vocab - 1}")
-            if lacking := [name for name in op.extras() if name not in features.fields]:
-                return f"the server takes no {lacking[0]}"
-            if any(length > features.image_size for _, length, _ in op.images):
-                return f"the server takes images of at most {features.image_size} tokens"
-        if max([op.n - 1 if isinstance(op, Request) else 0, *op.ids()]) >= features.n_slots:
-            return f"the server has only {features.n_slots} slots"
-        return "a step that it needs was not sent" if op.mistake(self._made) else None
+        if isinstance(op, Request) and max(op.prompt, default=0) >= self._model.n_vocab:
+            raise CaseError(f"request {op.id} has token {max(op.prompt)}; the last is {self._model.n_vocab - 1}")
+        return self._features.objection(op) or ("a step that it needs was not sent" if op.mistake(self._made) else None)
 
     def _compare(self, answer: Answer) -> None:
         if self.case.control and answer.query.id == UNSEEN:

@@ -1,27 +1,30 @@
 """Telling a new fault from an old one, by running its case on another build of the same engine."""
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from kvcheck.cases.case import Case
-from kvcheck.cases.outcome import Failure, Outcome, Status
+from kvcheck.cases.outcome import Cause, Failure, Outcome, Status
 from kvcheck.checks.support import LOST_SUPPORT
 from kvcheck.errors import UsageError
 from kvcheck.findings.finding import Finding, Standing
-from kvcheck.findings.patterns import are_silent
+from kvcheck.findings.patterns import are_silent, stable_words
 from kvcheck.levels import level_of
 from kvcheck.protocols.declarations import AnyTarget
 from kvcheck.protocols.setup import suited
 from kvcheck.registry.choice import TargetChoice
+from kvcheck.search.carrying import carried_cases
 from kvcheck.workers.pool import Pool
 from kvengine import EngineError
 
 _FAR_LARGER = 10
 """A fault that both builds have gives errors within this factor of each other."""
-_FLAKY_RUNS = 20
-_FLAKY_FAILURES = 4
-"""A flaky fault is new if it comes in this many of those runs, and in none of as many on the baseline."""
+_LEAST_RUNS, _MOST_RUNS = 20, 60
+"""On each build, of a case that races."""
+_CLEARLY, _PERHAPS = 0.005, 0.3
+"""Between these chances that the two builds' rates are the same, it is run more often."""
 
 
 @contextlib.contextmanager
@@ -119,18 +122,61 @@ class Baseline:
             )
         return Standing.UNCLEAR if other.unsupported or _nearly_fails(outcome, other) else Standing.NEW
 
-    def settled(self, finding: Finding, run: Callable[[Case], Outcome]) -> Finding:
-        """With its standing, once it is shrunk and has been replayed. `run` runs a case on the build under test."""
-        case, outcome, flaky = finding.case, finding.outcome, finding.flaky
-        for _ in range(_FLAKY_RUNS if flaky else finding.replays[1]):
-            other = self.beside(case, outcome, again=True)
-            if _nearly_fails(outcome, other) or (other.failure and (flaky or _alike(outcome, other))):
-                return replace(finding, standing=Standing.OLD)
-        if flaky and sum(run(case).failure is not None for _ in range(_FLAKY_RUNS)) < _FLAKY_FAILURES:
-            return replace(finding, standing=Standing.UNCLEAR)
+    def settled(self, finding: Finding, pool: Pool, run: Callable[[Case], Outcome]) -> Finding:
+        """With its standing, once it is shrunk and has been replayed. `run` runs a case on the new build's `pool`."""
+        case, outcome = finding.case, finding.outcome
+        other = self.beside(case, outcome)
+        if other.unsupported and not other.steps:
+            if arch := self._inherited_from(finding, pool):
+                return replace(finding, standing=Standing.OLD, carried_to=arch)
+        elif (finding := self._by_rates(finding, run)).standing is not Standing.NEW:
+            return finding
         other = self.beside(case, outcome)
         other = replace(other, steps=(), unsupported=other.unsupported or _step_left_out(outcome, other))
         return replace(finding, standing=Standing.NEW, in_baseline=other)
+
+    def _by_rates(self, finding: Finding, run: Callable[[Case], Outcome]) -> Finding:
+        """A fault that races is new if it has become clearly more frequent."""
+        case, outcome, (n_new, n_runs) = finding.case, finding.outcome, finding.replays
+
+        def fails_alike() -> bool:
+            other = self.beside(case, outcome, again=True)
+            return _nearly_fails(outcome, other) or bool(other.failure and (finding.flaky or _alike(outcome, other)))
+
+        n_old = sum(fails_alike() for _ in range(n_runs))
+        if not finding.flaky and n_old in (0, n_runs):
+            return replace(finding, standing=Standing.OLD if n_old else Standing.NEW)
+        while n_runs < _MOST_RUNS and (n_runs < _LEAST_RUNS or _CLEARLY < _by_chance(n_new, n_old, n_runs) < _PERHAPS):
+            n_new += run(case).failure is not None
+            n_old += fails_alike()
+            n_runs += 1
+        standing = Standing.OLD if n_old else Standing.UNCLEAR
+        is_new = _by_chance(n_new, n_old, n_runs) <= _CLEARLY
+        return replace(finding, standing=Standing.NEW if is_new else standing, rates=(n_new, n_old, n_runs))
+
+    def _inherited_from(self, finding: Finding, pool: Pool) -> str | None:
+        """An architecture that both builds have, and on which both fail the finding's steps in the same way."""
+        for carried in carried_cases(finding.case, pool.target):
+            ours = pool.run(carried)
+            theirs = self.run(carried, stepwise=True) if ours.failure else ours
+            if _same_fault(finding.outcome, theirs) and _alike(ours, theirs):
+                return carried.arch
+        return None
+
+
+def _by_chance(n_new: int, n_old: int, n_runs: int) -> float:
+    """How often, at one rate, the new build would have at least so many of all the failures: Fisher's exact test."""
+    n_failures = n_new + n_old
+    ways = (math.comb(n_runs, n) * math.comb(n_runs, n_failures - n) for n in range(n_new, n_failures + 1))
+    return sum(ways) / math.comb(2 * n_runs, n_failures)
+
+
+def _same_fault(one: Outcome, other: Outcome) -> bool:
+    """On two models. A cause counts only where both have one."""
+    if not (one.failure and other.failure and _alike(one, other)):
+        return False
+    causes = {one.failure.cause, other.failure.cause} - {None, Cause.UNEXPLAINED}
+    return len(causes) < 2 and stable_words(one.failure) == stable_words(other.failure)
 
 
 def _is_fatal(outcome: Outcome) -> bool:

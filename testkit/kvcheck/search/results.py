@@ -16,7 +16,12 @@ from kvcheck.findings.patterns import are_silent
 from kvcheck.oracle.choice import OracleKind
 
 T = TypeVar("T")
+OTHERS = "others in the catalogue"
+"""The name of the row for the faults of architectures that are not searched."""
+MANY_ROWS = 12
+"""A run with more results than this cannot give each its full attention."""
 _MOST_STALLS = 2
+_ENOUGH_DRAWN = 50
 
 
 class Verdict(enum.StrEnum):
@@ -30,6 +35,7 @@ class Doubt(enum.Enum):
     """Why too little was checked to say."""
 
     NOTHING = enum.auto()
+    NOT_BEGUN = enum.auto()
     MOST_UNCHECKED = enum.auto()
     NOT_SENT = enum.auto()
     NOT_REACHED = enum.auto()
@@ -55,6 +61,45 @@ class Fate(enum.StrEnum):
     """Only the baseline fails without the control too, and would excuse it."""
     HIDDEN = "hidden"
     """The case fails without the control too."""
+
+
+class Sighting(enum.StrEnum):
+    """How a fault of the catalogue came out."""
+
+    WAITING = "not replayed"
+    FAILS = "fails"
+    KNOWN = "known"
+    OLD = "old"
+    PASSES = "passes"
+    CANNOT_RUN = "cannot run"
+
+
+@dataclass
+class ShortCases:
+    """How far a search has come with them."""
+
+    n_tours: int = 0
+    n_tours_done: int = 0
+    n_setups: int = 0
+    forms: list[str] = field(default_factory=list)
+    """Those that were judged alone."""
+    paired_forms: list[str] = field(default_factory=list)
+    n_alone: int = 0
+    n_pairs: int = 0
+    n_failed: int = 0
+    """The cases that met a fault, and so could be judged only in part. The two counts above have them too."""
+
+    def __add__(self, other: "ShortCases") -> "ShortCases":
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        forms = {name: [*dict.fromkeys(sums[name])] for name in ("forms", "paired_forms")}
+        return ShortCases(**sums | forms | {"n_setups": max(self.n_setups, other.n_setups)})
+
+    def count(self, legs: Iterable[Sequence[str]]) -> None:
+        for leg in legs:
+            names = self.forms if len(leg) == 1 else self.paired_forms
+            names += [name for name in dict.fromkeys(leg) if name not in names]
+            self.n_alone += len(leg) == 1
+            self.n_pairs += len(leg) == 2
 
 
 Fates = dict[str, dict[Control, Fate]]
@@ -118,6 +163,11 @@ class Result:
     quirks: tuple[str, ...] = ()
     """The target's, which only a strict search tries."""
     n_cases: int = _summed(int)
+    """Drawn cases, and tours of short ones."""
+    n_drawn: int = _summed(int)
+    short: ShortCases = _summed(ShortCases)
+    catalogue: dict[str, Sighting] = _joined_by(operator.or_, dict)
+    """By the faults' names."""
     seconds: float = _summed(float)
     tally: Tally = _summed(Tally)
     """The worst error is that of the cases which passed."""
@@ -125,6 +175,8 @@ class Result:
     findings: list[Finding] = _joined_by(_findings_together, list)
     known: Counter[Known] = _joined_by(_counts_together, Counter)
     """The known findings that apply, and how many cases ran into each."""
+    known_in_drawn: Counter[Known] = _summed(Counter)
+    """How many drawn cases did. An entry's rate is of those."""
     gone: list[Known] = field(default_factory=list)
     """The known findings whose own case now passes."""
     controls: Fates | None = _joined_by(fates_together, lambda: None)
@@ -179,17 +231,38 @@ class Result:
 
     def resumed(self) -> "Result":
         """To go on from. The case that was being shrunk, or met trouble, was not counted and will be run again."""
-        return replace(self, trouble="", findings=[each for each in self.findings if each.replays[1]])
+        findings = [each for each in self.findings if each.replays[1]]
+        old = [each for each in self.old if each.replays[1] or each.standing is Standing.OLD]
+        return replace(self, trouble="", findings=findings, old=old)
 
     @property
     def listed(self) -> list[Finding]:
         return [*self.findings, *self.old, *self.fixed]
 
     @property
+    def is_only_catalogue(self) -> bool:
+        """Whether it is the row of the `OTHERS`, or its run has no other stage."""
+        return bool(self.catalogue) and self.controls is None
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the run ended before the catalogue and the short cases did."""
+        is_unfinished = Sighting.WAITING in self.catalogue.values() or self.short.n_tours_done < self.short.n_tours
+        return is_unfinished and not 0 < self.n_cases == self.n_unopened
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether a pass rests on too few cases to mean much."""
+        has_all_short = self.short.n_tours_done == self.short.n_tours > 0
+        return self.not_sent is None and not has_all_short and self.n_drawn < _ENOUGH_DRAWN
+
+    @property
     def verdict(self) -> Verdict:
         if self.findings:
             return Verdict.FAILED
         if self.n_cases and self.n_unopened == self.n_cases and not self.trouble:
+            return Verdict.SKIPPED
+        if self.is_only_catalogue and {*self.catalogue.values()} == {Sighting.CANNOT_RUN}:
             return Verdict.SKIPPED
         return Verdict.INCONCLUSIVE if self.doubt else Verdict.PASSED
 
@@ -200,6 +273,10 @@ class Result:
             return Doubt.TROUBLE
         if any(each.standing is Standing.UNCLEAR for each in self.old):
             return Doubt.UNCLEAR
+        if self.is_only_catalogue:
+            return Doubt.NOT_BEGUN if self.is_cut_short else None
+        if not self.n_cases and not is_replay:
+            return Doubt.NOT_BEGUN
         if self.n_stalls > _MOST_STALLS:
             return Doubt.STALLS
         if 2 * (self.unsupported.total() + (0 if is_replay else self.n_excused)) > self.n_cases:

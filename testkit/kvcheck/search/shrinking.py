@@ -10,6 +10,7 @@ from kvcheck.cases.case import Case, first_mistake, renamed, spliced
 from kvcheck.cases.compact import repeats
 from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.checks.returns import HANG
+from kvcheck.errors import OutOfTime
 from kvcheck.levels import Level
 from kvengine import EngineError
 
@@ -49,7 +50,10 @@ def shrink(
                     return case, outcome
                 tried.add(repr(candidate))
                 work += sum(1 + op.size()[0] for op in candidate.ops)
-                start, failure = time.monotonic(), (result := run(candidate)).failure
+                try:
+                    start, failure = time.monotonic(), (result := run(candidate)).failure
+                except OutOfTime:  # the caller meets it again
+                    return case, outcome
                 n_hangs += failure is not None and failure.kind is HANG and time.monotonic() > start + 0.5
                 if failure and failure.kind is kind and not failure.flaky and wanted(candidate, result):
                     case, outcome, improved, position = candidate, result, True, position - 1

@@ -1,5 +1,6 @@
 """Deciding whether a failure is known, old, found already or new, and making a finding of an unlisted one."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -8,15 +9,19 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Cause, Outcome
 from kvcheck.checks.logits import WRONG_LOGITS
 from kvcheck.checks.returns import HANG
-from kvcheck.findings.finding import Finding, Standing
-from kvcheck.findings.known import Known
+from kvcheck.errors import UsageError
+from kvcheck.findings.catalogue import catalogue_of
+from kvcheck.findings.finding import Citation, Finding, Standing
+from kvcheck.findings.known import Known, covers
 from kvcheck.findings.patterns import Pattern, are_silent, labels
 from kvcheck.levels import level_of
 from kvcheck.oracle.choice import OracleKind
 from kvcheck.search.baseline import Baseline
+from kvcheck.search.options import Stage
 from kvcheck.search.results import Result
 from kvcheck.search.shrinking import is_valid, shrink
 from kvcheck.workers.pool import Pool
+from kvengine import EngineError
 
 N_REPLAYS = 5
 _MOST_DETOURS = 3
@@ -42,6 +47,8 @@ class Triage:
         self._baseline, self._peers, self._level = baseline, peers, level_of(pool.target)
         self._shrink = functools.partial(shrink, run=self.run, fixed=fixed, level=self._level)
         self._borrowed: set[str] = set()
+        self.stage = Stage.DRAWN
+        """Rates are of drawn cases alone."""
 
     def follow_up(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> tuple[Case, Outcome]:
         """Steer a failing case round what is listed so far, and return what is left of it."""
@@ -73,7 +80,7 @@ class Triage:
         """What `follow_up` would make of a failure, had nothing been found yet. It lists and counts nothing."""
         while True:
             case, outcome = self._sharpened(case, outcome)
-            fitting = [entry for entry in self._result.known if entry.pattern.fits(case, outcome)]
+            fitting = [entry for entry in self._known_for(case) if entry.pattern.fits(case, outcome)]
             if any(entry.pattern.causes for entry in fitting):
                 outcome = self._pool.explained(case, outcome)
                 fitting = [entry for entry in fitting if entry.pattern.fits(case, outcome)]
@@ -85,8 +92,8 @@ class Triage:
                 return entry
             case = avoided
 
-    def run(self, case: Case) -> Outcome:
-        outcome = self._pool.run(case)
+    def run(self, case: Case, *, once: bool = False) -> Outcome:
+        outcome = self._pool.run_once(case) if once else self._pool.run(case)
         return self._baseline.with_losses(case, outcome) if self._baseline else outcome
 
     def _sharpened(self, case: Case, outcome: Outcome) -> tuple[Case, Outcome]:
@@ -99,12 +106,20 @@ class Triage:
         if not (self._match(case, outcome) or (not as_it_is and self._borrow(case, outcome, 0))):
             self._add(case, outcome, 0, shrink=not as_it_is)
 
+    def needs_only_a_batch(self, case: Case, outcome: Outcome) -> bool:
+        """Whether the failure is a listed one that can be steered round without leaving out any operation."""
+        listed: list[Known | Finding] = [*self._known_for(case), *self._result.findings, *self._result.old]
+        return any(each.pattern.batching and each.pattern.fits(case, outcome) for each in listed)
+
+    def _known_for(self, case: Case) -> list[Known]:
+        return [entry for entry in self._result.known if covers(entry.archs, case.build_model().arch)]
+
     def _standing(self, case: Case, outcome: Outcome) -> Standing:
         return self._baseline.standing(case, outcome) if self._baseline else Standing.NEW
 
     def _match(self, case: Case, outcome: Outcome, standing: Standing | None = None) -> Known | Finding | None:
         result, standing = self._result, standing or self._standing(case, outcome)
-        seen: list[Known | Finding] = [each for each in result.known if each not in result.too_common]
+        seen: list[Known | Finding] = [each for each in self._known_for(case) if each not in result.too_common]
         seen += result.findings if standing is not Standing.OLD else ()
         seen += (old for old in result.old if standing is not Standing.NEW)
         fitting = [each for each in seen if each.pattern.fits(case, outcome)]
@@ -129,13 +144,18 @@ class Triage:
 
     def _count(self, match: Known | Finding) -> int:
         result = self._result
+        is_drawn = self.stage is Stage.DRAWN
         if isinstance(match, Finding):
+            if not is_drawn:
+                return 0
             listed = result.old if _is_old(match) else result.findings
             listed[listed.index(match)] = replace(match, n_cases=match.n_cases + 1)
             return match.n_cases + 1 if match.n_cases else 0  # a borrowed one has just been explained
         result.known[match] += 1
-        if self._rates_apply and match.is_too_common(result.known[match], result.n_cases + 1):
-            result.too_common.append(match)
+        if is_drawn:
+            result.known_in_drawn[match] += 1
+            if self._rates_apply and match.is_too_common(result.known_in_drawn[match], result.n_drawn + 1):
+                result.too_common.append(match)
         return result.known[match]
 
     def _audit(self, pattern: Pattern, case: Case, outcome: Outcome, n_ops: int) -> None:
@@ -162,8 +182,8 @@ class Triage:
         except BaseException:  # the run is ending: keep the failure as it stands
             assert outcome.failure is not None
             pattern = Pattern(frozenset({outcome.failure.kind}), labels(case))
-            if standing is Standing.NEW:
-                result.findings.append(Finding(case, outcome, pattern, n_ops, row=result.name))
+            unshrunk = Finding(case, outcome, pattern, n_ops, row=result.name, standing=standing)
+            (result.old if _is_old(unshrunk) else result.findings).append(unshrunk)
             raise
         return new.standing
 
@@ -177,12 +197,23 @@ class Triage:
         run, is_old = self.run, self._standing(case, outcome) is Standing.OLD
         outcome = outcome if is_old else self._pool.explained(case, outcome)
         finding = Finding(case, outcome, Pattern.of(case, outcome, run), row=self._result.name)
+        finding = replace(finding, catalogued=self._citation(case, outcome))
         if is_old:
             return replace(finding, standing=Standing.OLD)
         n = 1 if finding.failure.kind is HANG else N_REPLAYS  # each hang takes a whole time-out
         replays = sum(run(case).failure is not None for _ in range(n)), n
         finding = replace(finding, replays=replays, pictures=(*self._level.pictures(case, outcome),))
-        return self._baseline.settled(finding, run) if self._baseline else finding
+        return self._baseline.settled(finding, self._pool, run) if self._baseline else finding
+
+    def _citation(self, case: Case, outcome: Outcome) -> Citation | None:
+        """Of the faults that the failure could be, the one with the same case, or else the one that needs most."""
+        likeness = {}
+        for fault in catalogue_of(self._pool.target):
+            if pattern := fault.explains(case, outcome, self._pool.run):
+                with contextlib.suppress(UsageError, EngineError):  # its own model may not be had here
+                    if self._pool.run_once(fault.case).failure:
+                        likeness[fault.citation] = fault.case.ops == case.ops, len(pattern.ops), len(pattern.when)
+        return max(likeness, key=likeness.__getitem__, default=None)
 
     def _list(self, new: Finding, listed: list[Finding]) -> None:
         """Of two findings that are one fault, the plainer stays."""
@@ -200,6 +231,7 @@ class Triage:
         return (
             (len(kinds) == 1 or are_silent(kinds))
             and general.standing is special.standing
+            and (general.catalogued == special.catalogued or not special.catalogued)
             and general.pattern.ops[-1:] == special.pattern.ops[-1:]
             and (general.pattern.message, general.pattern.flaky) == (special.pattern.message, special.pattern.flaky)
             and general.pattern.occurs_in(special.case)

@@ -11,6 +11,7 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome, Step
 from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.recipe import Recipe
+from kvcheck.generate.tours import Layout, Tour
 from kvcheck.levels import level_of
 from kvcheck.protocols.declarations import Reproducing, version_of
 from kvcheck.protocols.memory import Target
@@ -53,6 +54,15 @@ class DrawAndRun:
 
 
 @dataclass(frozen=True)
+class LayOutAndRun:
+    tour: Tour
+
+    def __call__(self, target: Target, log: Log) -> tuple[Layout, Outcome]:
+        layout = level_of(target).lay_out(target, self.tour)
+        return layout, Run(layout.case)(target, log)[1] if layout.ends else Outcome()
+
+
+@dataclass(frozen=True)
 class WriteReproducer:
     """It may run the case again, and so may crash."""
 
@@ -78,7 +88,7 @@ class AskFiles:
         return loaded_files()
 
 
-Job = Run | DrawAndRun | WriteReproducer | AskVersion | AskFiles
+Job = Run | DrawAndRun | LayOutAndRun | WriteReproducer | AskVersion | AskFiles
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import faulthandler
 import functools
+import math
 import queue
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,13 +16,11 @@ from typing import Any, Self
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome
 from kvcheck.checks.logits import WRONG_LOGITS
-from kvcheck.errors import UsageError
+from kvcheck.errors import OutOfTime, UsageError
 from kvcheck.protocols.client import PATIENCE
 from kvcheck.protocols.declarations import AnyTarget, declared, version_of
-from kvcheck.protocols.memory import Target
 from kvcheck.protocols.setup import suited
 from kvcheck.registry.choice import TargetChoice, as_target
-from kvcheck.running.guard import unwatched
 from kvcheck.workers.messages import AskFiles, AskVersion, Job, Run, WriteReproducer
 from kvcheck.workers.process import Worker
 
@@ -55,6 +55,8 @@ class Pool:
             self._idle.put(worker)
         self._outcomes: dict[str, Outcome] = {}
         self._threads = ThreadPoolExecutor(jobs)
+        self._deadline = math.inf
+        self._alarms: list[threading.Timer] = []
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +64,23 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def stop_at(self, deadline: float) -> None:
+        """From that time of `time.monotonic` on, every job raises `OutOfTime`, even one that is under way."""
+        self._deadline = deadline
+        seconds = min(self.time_left(), threading.TIMEOUT_MAX)
+        self._alarms = [threading.Timer(seconds, worker.stop) for worker in self._workers]
+        for alarm in self._alarms:
+            alarm.start()
+
+    def time_left(self) -> float:
+        """Raises `OutOfTime` if there is none."""
+        if (seconds := self._deadline - time.monotonic()) <= 0:
+            raise OutOfTime
+        return seconds
+
     def close(self) -> None:
+        for alarm in self._alarms:
+            alarm.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.close()
@@ -95,16 +113,16 @@ class Pool:
 
     def run_once(self, case: Case) -> Outcome:
         """Remembers the outcome."""
-        if repr(case) not in self._outcomes:
-            self._outcomes[repr(case)] = self.run(case)
-        return self._outcomes[repr(case)]
+        if (key := repr(suited(case, self.target))) not in self._outcomes:
+            self._outcomes[key] = self.run(case)
+        return self._outcomes[key]
 
-    def run_all(self, jobs: Iterable[Job]) -> Iterator[tuple[Case, Outcome]]:
+    def run_all(self, jobs: Iterable[Job]) -> Iterator[tuple[Any, Outcome]]:
         """In order, whatever the number of workers."""
         if not self._workers:
             yield from map(self._do, jobs)
             return
-        ahead: deque[Future[tuple[Case, Outcome]]] = deque()
+        ahead: deque[Future[tuple[Any, Outcome]]] = deque()
         try:
             for job in jobs:
                 ahead.append(self._threads.submit(self._do, job))
@@ -116,8 +134,9 @@ class Pool:
                 future.cancel()
 
     def _do(self, job: Job) -> Any:
+        self.time_left()
         if not self._workers:
-            return _set_isolated_True_on_the_target_to_make_a_finding_of_this(job, self.target, self.timeout)
+            return _set_isolated_True_on_the_target_to_make_a_finding_of_this(job, self)
         worker = self._idle.get()
         try:
             return worker.run(job)
@@ -125,8 +144,13 @@ class Pool:
             self._idle.put(worker)
 
 
-def _set_isolated_True_on_the_target_to_make_a_finding_of_this(job: Job, target: Target, timeout: float) -> Any:
+def _set_isolated_True_on_the_target_to_make_a_finding_of_this(job: Job, pool: Pool) -> Any:
     """Runs a job in this process. After a segfault only the stack can be printed, so the name gives the advice."""
+
+    def watch_the_time(event: object) -> None:
+        pool.time_left()
+
+    timeout = pool.timeout
     advice = f"kvcheck: a case has run for {timeout:g} s. With `isolated = True` on the target, a hang is a finding.\n"
     if sys.__stderr__ and not faulthandler.is_enabled():
         faulthandler.enable(sys.__stderr__)
@@ -134,7 +158,7 @@ def _set_isolated_True_on_the_target_to_make_a_finding_of_this(job: Job, target:
     reminder.start()
     usual = PATIENCE.set(timeout)
     try:
-        return job(target, unwatched)
+        return job(pool.target, watch_the_time)
     finally:
         reminder.cancel()
         PATIENCE.reset(usual)

@@ -13,8 +13,8 @@ from typing import Any
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome
 from kvcheck.checks.returns import CRASH
-from kvcheck.errors import UsageError
-from kvcheck.process_groups import end_group, start_group
+from kvcheck.errors import OutOfTime, UsageError
+from kvcheck.process_groups import end_group, kill_group, start_group
 from kvcheck.registry.choice import TargetChoice
 from kvcheck.registry.entry_points import package_of
 from kvcheck.workers import guest
@@ -25,9 +25,10 @@ from kvcheck.workers.post_mortem import post_mortem
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GGML_NO_BACKTRACE"), "1")
 
 
-def _is_a_controls(case: Case, outcome: Outcome) -> bool:
+def _is_a_controls(ran: object, outcome: Outcome) -> bool:
     """Whether the failure is the one that was planted, and so must not take the place of a crash."""
-    return case.control is not None and outcome.failure is not None and outcome.failure.kind is not CRASH
+    is_control = isinstance(ran, Case) and ran.control is not None
+    return is_control and outcome.failure is not None and outcome.failure.kind is not CRASH
 
 
 class Worker:
@@ -50,6 +51,11 @@ class Worker:
             return again
         return reply
 
+    def stop(self) -> None:
+        """From any thread. The job that is under way raises `OutOfTime`."""
+        self._closed = True
+        kill_group(self._process)
+
     def close(self) -> None:
         self._closed = True
         end_group(self._process)
@@ -66,6 +72,8 @@ class Worker:
         with contextlib.suppress(OSError):  # if it has died, reading its reply will tell
             send(self._process.stdin, job)
         reply = next(received(self._process.stdout), None) or Exited(self._process.wait())
+        if self._closed:
+            raise OutOfTime
         self._fresh = isinstance(reply, Exited)
         if isinstance(reply, UsageError):
             raise reply

@@ -8,7 +8,7 @@ import pytest
 
 import kvcheck
 from kvcheck.ext.llama_cpp import Build, build_version, find_build, read_header
-from kvcheck.models import catalogue, long_tail
+from kvcheck.models import building, long_tail
 from kvcheck.native.names import architecture_names, key_names
 
 SITE = "lib/python3.12/site-packages"
@@ -147,7 +147,7 @@ def test_windows_has_ggml_in_libraries_of_its_own(root):
 def test_lib_can_be_a_library_whose_version_is_not_ggmls():
     build = find_build(find_build().library)
     assert not build.library.with_name(build.library.name.replace("llama", "ggml-base")).exists()
-    assert catalogue.build_model("starcoder2", {"format": "gguf"}, build).rounding == "f16"  # ggml names the ops
+    assert building.build_model("starcoder2", {"format": "gguf"}, build).rounding == "f16"  # ggml names the ops
 
 
 @pytest.mark.needs("llama.cpp")

@@ -23,6 +23,7 @@ _MOST_SLOTS = 16
 
 class LlamaServerTarget(FromABuild):
     name = "llama-server"
+    catalogue = Path(__file__).with_name("server_faults")
     examples = 15
 
     def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
@@ -103,6 +104,10 @@ class LlamaServerTarget(FromABuild):
         uncached = f"first_logprobs({plainly}, {seen})"
         program = Reproducer(title=title, modules=(server,), setup=setup, start=start, uncached=uncached)
         return f"LLAMA_SERVER={shlex.quote(str(self._program))} {program.write(outcome, folder)}"
+
+    def command_line(self, case: Case) -> str:
+        arguments = self._arguments(case.build_model(), options_of(self, case))
+        return f"llama-server --model {shlex.quote(arguments['model'])} {arguments['flags']}"
 
     def _arguments(self, model: AnyModel, options: Options) -> dict[str, Any]:
         """A tiny model's weights hold it to ASCII."""

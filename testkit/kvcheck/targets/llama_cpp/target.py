@@ -48,6 +48,7 @@ class FromABuild:
 
 class LlamaCppTarget(FromABuild):
     name = "llama.cpp"
+    catalogue = Path(__file__).with_name("faults")
 
     def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
         super().__init__(backend, lib)

@@ -25,6 +25,7 @@ draft = load_model(Path("draft"))[0] if {drafts} else None
 
 class MlxServerTarget(MlxLm):
     name = "mlx-lm-server"
+    catalogue = Path(__file__).with_name("server_faults")
     examples = 5
     replaces = ("the tokenizer", "the model provider", "the generator's wait for requests")
 

@@ -1,6 +1,7 @@
 """The mlx-lm target. The library is imported when the first context is opened."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 from kvcheck import AnyModel, Arithmetic, Capabilities, ContextOptions, Rule, Unsupported
@@ -33,6 +34,7 @@ class MlxLm(PythonLibrary):
 
 class MlxLmTarget(MlxLm, ScriptedTarget):
     name = "mlx-lm"
+    catalogue = Path(__file__).with_name("faults")
     caches = ("default", "batch", "left")
     model_format = "mlx"
 

@@ -23,6 +23,7 @@ folder = "model"
 
 class BatchingTarget(Transformers):
     name = "transformers-batching"
+    catalogue = Path(__file__).with_name("batching_faults")
     examples = 15
     replaces = ("the generation thread",)
 

@@ -1,5 +1,6 @@
 """The transformers target. The library is imported when the first context is opened."""
 
+from pathlib import Path
 from typing import Any
 
 from kvcheck import (
@@ -58,6 +59,7 @@ class Transformers(PythonLibrary):
 
 class TransformersTarget(Transformers, ScriptedTarget):
     name = "transformers"
+    catalogue = Path(__file__).with_name("faults")
     caches = ("default", "select", "static", "right")
 
     def capabilities(self, model: AnyModel, options: ContextOptions) -> Capabilities:

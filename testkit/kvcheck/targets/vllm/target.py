@@ -33,6 +33,7 @@ def start():
 
 class VllmTarget:
     name = "vllm"
+    catalogue = Path(__file__).with_name("faults")
     examples = 100
     distribution = "vllm"
     releases = release.TESTED

@@ -1,0 +1,140 @@
+"""A memory's short cases: their set-ups, their prepared states, and how a tour of them is laid out."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kvcheck.cases.case import Case, ContextOptions, split_settings
+from kvcheck.cases.decode import Decode, Feed
+from kvcheck.cases.ops import Clear, Op, SeqRm
+from kvcheck.generate.covering import Covering, other_models
+from kvcheck.generate.memory_cases import MoveList
+from kvcheck.generate.memory_forms import FORMS, MAIN_FORMS, Spot
+from kvcheck.generate.tours import Layout, Leg, Tour, each_alone, each_pair
+from kvcheck.oracle.history import History
+from kvcheck.protocols.memory import Target
+from kvcheck.protocols.setup import option_draws
+from kvengine import OptionError
+
+ONE, TWO, APART, LONG = "one sequence", "two sequences", "two that start late and lie apart", "past the window"
+_N_SETUPS = 6
+_MOST_TOKENS = 260
+"""Enough to outgrow a window's cache that is rounded up to 256 cells."""
+_ROOM_FOR_A_LEG = 9
+_MOST_SHIFTS = 3
+
+
+def memory_tours(target: Target, blank: Case, fixed: Mapping[str, Any]) -> Iterator[Tour]:
+    """Each form alone comes first. `blank` has the `fixed` settings."""
+    given, covering = split_settings(fixed)[1], Covering()
+    menu = option_draws(target, blank.build_model())
+    usual = {name: values[0] for name, values in menu.items()}
+    careful = {name: max(menu[name]) for name in ("n_rollback", "poison") if name in menu}
+    split = {"kv_unified": False} if False in menu.get("kv_unified", ()) else {}
+    paired = [usual | careful | given, *([usual | split | given] if split else [])]
+    setups = [(blank, options, TWO) for options in paired]
+    for options in paired:
+        covering.note(options)
+    models = [*other_models(blank), blank]
+    exact = {"cache_type": usual.get("cache_type", "f32")}  # rounding would hide what the other settings do
+    for model, state in itertools.islice(zip(itertools.cycle(models), itertools.cycle((APART, ONE, TWO))), _N_SETUPS):
+        setups.append((model, covering.choose(option_draws(target, model.build_model()), exact | given), state))
+    setups += [(model, usual | rounded | given, ONE) for model, rounded in _rounded(target, models, given)]
+    if blank.build_model().memory_spec.windows:
+        tight = {name: pick(menu[name]) for name, pick in (("n_ctx", max), ("n_ubatch", _a_small)) if name in menu}
+        setups.append((blank, usual | tight | given, LONG))
+
+    for model, options, state in setups:
+        with contextlib.suppress(OptionError):  # these values may not suit the given ones
+            yield from each_alone(replace(model, context=ContextOptions(**options)), state, [*FORMS])
+    for options in paired:
+        with contextlib.suppress(OptionError):
+            yield from each_pair(replace(blank, context=ContextOptions(**options)), TWO, [*MAIN_FORMS])
+
+
+def _a_small(sizes: Sequence[int]) -> int:
+    return min(sizes, key=lambda size: abs(size - 8))
+
+
+def _rounded(target: Target, models: Sequence[Case], given: Mapping[str, Any]) -> Iterator[tuple[Case, dict[str, str]]]:
+    """Half precision on one model. A quantised cache has blocks, so it gets two, whose heads differ."""
+    menus = [option_draws(target, model.build_model()).get("cache_type", ())[1:] for model in models]
+    for cache_type in dict.fromkeys(() if "cache_type" in given else itertools.chain(*menus)):
+        able = [model for model, menu in zip(models, menus, strict=True) if cache_type in menu]
+        for model in able[: {"f32": 0, "f16": 1}.get(cache_type, 2)]:
+            yield model, {"cache_type": cache_type}
+
+
+def lay_out_memory(target: Target, tour: Tour) -> Layout:
+    way, n_opening = _Way(target, tour), 0
+    ends: list[tuple[Leg, int]] = []
+    rest: tuple[Leg, ...] = ()
+    for i, leg in enumerate(tour.legs):
+        if not way.prepare() and ends:
+            rest = tour.legs[i:]
+            break
+        n_opening = n_opening or len(way.moves.ops)
+        if way.walk(leg):
+            ends.append((leg, len(way.moves.ops)))
+    ops = way.moves.ops[: ends[-1][1]] if ends else []
+    return Layout(replace(tour.setup, ops=tuple(ops)), ends, n_opening, rest)
+
+
+class _Way:
+    """The operations of one tour. After each leg comes a token for every live sequence, which shows what it holds."""
+
+    def __init__(self, target: Target, tour: Tour) -> None:
+        model, options = tour.setup.build_model(), tour.setup.memory_options
+        self.moves = MoveList(History.empty(model, options), target.capabilities(model, options), tour.setup.strict)
+        self._n_vocab, self._counter = model.n_vocab, itertools.count(1)
+        last = options.n_seq_max - 1
+        n_shares = min(options.n_seq_max, 3 if tour.state == APART else 2) if options.kv_unified else last + 1
+        most = min(options.n_ctx // n_shares, model.memory_spec.n_positions // 2) - _ROOM_FOR_A_LEG
+        wanted = {ONE: {0: 6}, TWO: {1: 3, 0: 6}, APART: {last: 3, 0: 6}, LONG: {0: _MOST_TOKENS}}[tour.state]
+        self._lengths = {seq: max(min(n, most), 2) for seq, n in sorted(wanted.items()) if seq <= last}
+        self._longest = max(min(most, 24), self._lengths[0] + 3)
+        self._start = 5 if tour.state == APART else None
+        self._other = min(last, 1)
+
+    def prepare(self) -> bool:
+        """Undo what the legs so far have left in the way. False if the target has no calls for that."""
+        spoilt = [seq for seq in self.moves.history.live() if self._is_spoilt(seq)]
+        if not (self.moves.offer_all([SeqRm(seq) for seq in spoilt]) or self.moves.offer_all([Clear()])):
+            return False
+        return self._feed(each_live=0)
+
+    def walk(self, leg: Leg) -> bool:
+        """False, and nothing is added, unless the target may be sent all of it."""
+        moves, forms = self.moves, [FORMS[name] for name in leg]
+        mark, at = moves.mark(), Spot(moves.history, 0, self._other, self._tokens)
+        is_sent = all(moves.offer_all(form.earlier(at)) for form in dict.fromkeys(forms))
+        for form in forms:
+            ops: Sequence[Op] = form.ops(at)
+            is_sent = is_sent and moves.offer_all(ops)
+            at = at.after(ops, moves.history)
+        if is_sent and self._feed(each_live=1):
+            return True
+        moves.back_to(mark)
+        return False
+
+    def _is_spoilt(self, seq: int) -> bool:
+        sequence, first = self.moves.history.seqs[seq], self.moves.history.seqs[0]
+        has_ties = len({entry.pos for entry in sequence.entries}) < len(sequence.entries)
+        shares = seq > 0 and not {each.record for each in first.entries}.isdisjoint(e.record for e in sequence.entries)
+        is_worn = len(sequence.entries) > self._longest or sequence.n_shifts > _MOST_SHIFTS
+        return seq not in self._lengths or has_ties or shares or is_worn
+
+    def _feed(self, *, each_live: int) -> bool:
+        """One decode. It also brings the sequences of the prepared state up to their lengths."""
+        feeds = []
+        for seq, sequence in enumerate(self.moves.history.seqs):
+            missing = self._lengths.get(seq, 0) - len(sequence.entries)
+            if (n := max(missing, each_live if sequence.entries else 0)) > 0:
+                feeds.append(Feed((seq,), self._tokens(n), None if sequence.entries else self._start))
+        plain = [feed._replace(start=None) for feed in feeds]  # for a target whose sequences all start at 0
+        return not feeds or any(self.moves.offer_all([Decode(tuple(each))]) for each in (feeds, plain))
+
+    def _tokens(self, n: int) -> tuple[int, ...]:
+        return tuple(37 * next(self._counter) % self._n_vocab for _ in range(n))

@@ -1,0 +1,48 @@
+"""Short cases: every form of operation, and every ordered pair of forms. They are the same in every run.
+
+Most real faults shrink to two steps, so those are not left to chance. To start a context or a server costs more than
+a short case does. So the cases go in tours, which share one, and whatever of its contents they leave intact.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kvcheck.cases.case import Case
+
+Leg = tuple[str, ...]
+"""One short case: the names of its forms."""
+_LEGS_IN_A_TOUR = 24
+
+
+@dataclass(frozen=True)
+class Tour:
+    setup: Case
+    """With no operations."""
+    state: str
+    """The name of the prepared state from which each leg starts."""
+    legs: tuple[Leg, ...]
+
+    def in_parts(self, n_legs: int = _LEGS_IN_A_TOUR) -> Iterator["Tour"]:
+        return (replace(self, legs=self.legs[i : i + n_legs]) for i in range(0, len(self.legs), n_legs))
+
+
+class Layout(NamedTuple):
+    """A tour as one case. It lacks the legs that the target may not be sent."""
+
+    case: Case
+    ends: Sequence[tuple[Leg, int]]
+    """Each leg, with the number of operations up to its end."""
+    n_opening: int
+    """The operations that prepare the first."""
+    rest: tuple[Leg, ...] = ()
+    """The legs that need a fresh start."""
+
+
+def each_alone(setup: Case, state: str, forms: Sequence[str]) -> Iterator[Tour]:
+    return Tour(setup, state, tuple((form,) for form in forms)).in_parts(2 * _LEGS_IN_A_TOUR)
+
+
+def each_pair(setup: Case, state: str, forms: Sequence[str]) -> Iterator[Tour]:
+    return Tour(setup, state, tuple(itertools.product(forms, repeat=2))).in_parts()
