@@ -43,7 +43,7 @@ Junit = Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit XML re
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")]
 Summary = Annotated[Path | None, Option(metavar="FILE", help="Write a Markdown summary, as for a CI job's page.")]
 Verbose = Annotated[bool, Option("--verbose", help="Also print the tables, the quirks and what was never tried.")]
-_EXAMPLES = "Drawn cases for each architecture. Fewer than the default (100 or fewer) leave out the short cases."
+_EXAMPLES = "Drawn cases for each architecture. Fewer than the default (mostly 64) leave out the short cases."
 
 _ONCE = ("target", "lib", "baseline_lib", "baseline_python", "model", "known")
 """They say what is checked, so a second must not silently replace the first. They are parsed as lists to see that."""

@@ -17,18 +17,20 @@ Menu = Mapping[str, Sequence[Any]]
 class Covering:
     """It chooses greedily, and remembers what it has chosen."""
 
-    def __init__(self) -> None:
+    def __init__(self, *chosen: Mapping[str, Any]) -> None:
         self._n_used: Counter[frozenset[tuple[str, str]]] = Counter()
+        for each in chosen:
+            self._note(each)
 
     def choose(self, menu: Menu, given: Mapping[str, Any]) -> dict[str, Any]:
         """A value for each setting that is not `given`."""
         chosen = dict(given)
         for name in [name for name in menu if name not in given]:
             chosen[name] = min(_worth_trying(menu[name]), key=lambda value: self._staleness(name, value, chosen))
-        self.note(chosen)
+        self._note(chosen)
         return chosen
 
-    def note(self, chosen: Mapping[str, Any]) -> None:
+    def _note(self, chosen: Mapping[str, Any]) -> None:
         settings = [(name, repr(value)) for name, value in chosen.items()]
         self._n_used.update(map(frozenset, itertools.combinations_with_replacement(settings, 2)))
 

@@ -62,28 +62,28 @@ def _damaged(seq: int | None, load: Load, *, file: bool = False) -> list[Op]:
 
 
 MAIN_FORMS: Mapping[str, Form] = {
-    "a token": Form(lambda at: [Decode((at.feed(1),))]),
     "a batch for two": Form(lambda at: [Decode(at.both())]),
     "an image": Form(lambda at: [Decode((at.feed(4),), image=Image(2))]),
     "an aborted decode": Form(lambda at: [AbortedDecode((at.feed(2),))]),
     "rewind": Form(lambda at: [SeqRm(at.seq, at.pos(-1))]),
     "remove from the middle": Form(lambda at: [SeqRm(at.seq, at.pos(1), at.pos(3))]),
     "remove": Form(lambda at: [SeqRm(at.seq)]),
-    "remove all": Form(lambda at: [SeqRm(None)]),
     "copy": Form(lambda at: [SeqCp(at.seq, at.other)]),
-    "copy a prefix": Form(lambda at: [SeqCp(at.seq, at.other, None, at.pos(-1))]),
     "keep": Form(lambda at: [SeqKeep(at.seq)]),
     "clear": Form(lambda at: [Clear()]),
     "shift": Form(lambda at: [SeqAdd(at.seq, 2)]),
-    "context shift": Form(_context_shift),
     "divide": Form(lambda at: [SeqDiv(at.seq, 2)]),
     "save and load": Form(lambda at: [Save(at.seq), Load(at.other)]),
     "load an earlier snapshot": Form(lambda at: [Load(at.seq, _EARLIER)], lambda at: [Save(at.seq, _EARLIER)]),
     "save and load all": Form(lambda at: [Save(None), Load(None)]),
 }
-"""These are tried in every ordered pair, too."""
+"""These are tried under every set-up, and in every ordered pair."""
 
 VARIANTS: Mapping[str, Form] = {
+    "a token": Form(lambda at: [Decode((at.feed(1),))]),
+    "remove all": Form(lambda at: [SeqRm(None)]),
+    "copy a prefix": Form(lambda at: [SeqCp(at.seq, at.other, None, at.pos(-1))]),
+    "context shift": Form(_context_shift),
     "a prompt": Form(lambda at: [Decode((at.feed(5),))]),
     "logits for the last": Form(lambda at: [Decode(at.both(), "last")]),
     "scattered logits": Form(lambda at: [Decode((at.feed(5),), (0, 2, 3))]),
@@ -119,3 +119,10 @@ VARIANTS: Mapping[str, Form] = {
     "load a padded file": Form(lambda at: _damaged(None, Load(None, pad=1), file=True)),
 }
 FORMS = {**MAIN_FORMS, **VARIANTS}
+WITH_ROUNDING = ("copy", "shift", "context shift", "save and load", "load from the device", "load from a file")
+"""Those that move a cache's numbers, and so are tried with each of its formats."""
+PAST_A_WINDOW = (
+    *("rewind", "rewind several", "copy", "save and load", "shift", "context shift", "load a checkpoint"),
+    *("copy a prefix", "rewind to the start", "divide"),
+)
+"""Those that are tried once a window has lost tokens."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,15 @@ from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.ops import Clear, Op, SeqRm
 from kvcheck.generate.covering import Covering, other_models
 from kvcheck.generate.memory_cases import MoveList
-from kvcheck.generate.memory_forms import FORMS, MAIN_FORMS, Spot
-from kvcheck.generate.tours import Layout, Leg, Tour, each_alone, each_pair
+from kvcheck.generate.memory_forms import FORMS, MAIN_FORMS, PAST_A_WINDOW, WITH_ROUNDING, Spot
+from kvcheck.generate.tours import Layout, Leg, Tour, alone, in_pairs
 from kvcheck.oracle.history import History
 from kvcheck.protocols.memory import Target
 from kvcheck.protocols.setup import option_draws
 from kvengine import OptionError
 
 ONE, TWO, APART, LONG = "one sequence", "two sequences", "two that start late and lie apart", "past the window"
-_N_SETUPS = 6
+_N_SETUPS = 5
 _MOST_TOKENS = 260
 """Enough to outgrow a window's cache that is rounded up to 256 cells."""
 _ROOM_FOR_A_LEG = 9
@@ -28,30 +28,30 @@ _MOST_SHIFTS = 3
 
 def memory_tours(target: Target, blank: Case, fixed: Mapping[str, Any]) -> Iterator[Tour]:
     """Each form alone comes first. `blank` has the `fixed` settings."""
-    given, covering = split_settings(fixed)[1], Covering()
-    menu = option_draws(target, blank.build_model())
+    given, menu = split_settings(fixed)[1], option_draws(target, blank.build_model())
     usual = {name: values[0] for name, values in menu.items()}
-    careful = {name: max(menu[name]) for name in ("n_rollback", "poison") if name in menu}
-    split = {"kv_unified": False} if False in menu.get("kv_unified", ()) else {}
-    paired = [usual | careful | given, *([usual | split | given] if split else [])]
-    setups = [(blank, options, TWO) for options in paired]
-    for options in paired:
-        covering.note(options)
-    models = [*other_models(blank), blank]
+    first = usual | {name: max(menu[name]) for name in ("n_rollback", "poison") if name in menu}
+    split = usual | {"kv_unified": False} if False in menu.get("kv_unified", ()) and "kv_unified" not in given else None
+
+    def tours(model: Case, options: Mapping[str, Any], state: str, legs: Iterable[Leg]) -> Iterator[Tour]:
+        with contextlib.suppress(OptionError):  # these values may not suit the given ones
+            yield from Tour(replace(model, context=ContextOptions(**{**options, **given})), state, (*legs,)).in_parts()
+
+    yield from tours(blank, first, TWO, alone(FORMS))
+    yield from tours(blank, split or usual, APART, alone(FORMS))
+    models, covering = [*other_models(blank), blank], Covering(first, split or usual)
     exact = {"cache_type": usual.get("cache_type", "f32")}  # rounding would hide what the other settings do
-    for model, state in itertools.islice(zip(itertools.cycle(models), itertools.cycle((APART, ONE, TWO))), _N_SETUPS):
-        setups.append((model, covering.choose(option_draws(target, model.build_model()), exact | given), state))
-    setups += [(model, usual | rounded | given, ONE) for model, rounded in _rounded(target, models, given)]
+    for model, state in itertools.islice(zip(itertools.cycle(models), itertools.cycle((ONE, TWO, APART))), _N_SETUPS):
+        options = covering.choose(option_draws(target, model.build_model()), exact | given)
+        yield from tours(model, options, state, alone(MAIN_FORMS))
+    for model, rounded in _rounded(target, models, given):
+        yield from tours(model, usual | rounded, ONE, alone(WITH_ROUNDING))
     if blank.build_model().memory_spec.windows:
         tight = {name: pick(menu[name]) for name, pick in (("n_ctx", max), ("n_ubatch", _a_small)) if name in menu}
-        setups.append((blank, usual | tight | given, LONG))
-
-    for model, options, state in setups:
-        with contextlib.suppress(OptionError):  # these values may not suit the given ones
-            yield from each_alone(replace(model, context=ContextOptions(**options)), state, [*FORMS])
-    for options in paired:
-        with contextlib.suppress(OptionError):
-            yield from each_pair(replace(blank, context=ContextOptions(**options)), TWO, [*MAIN_FORMS])
+        yield from tours(blank, usual | tight, LONG, alone(PAST_A_WINDOW))
+    yield from tours(blank, usual | {"n_rollback": first.get("n_rollback", 0)}, TWO, in_pairs(MAIN_FORMS))
+    if split:
+        yield from tours(blank, split, TWO, (pair for pair in in_pairs(MAIN_FORMS) if "copy" in pair))
 
 
 def _a_small(sizes: Sequence[int]) -> int:
@@ -103,7 +103,8 @@ class _Way:
         spoilt = [seq for seq in self.moves.history.live() if self._is_spoilt(seq)]
         if not (self.moves.offer_all([SeqRm(seq) for seq in spoilt]) or self.moves.offer_all([Clear()])):
             return False
-        return self._feed(each_live=0)
+        # A second sequence that had to go comes back after the next leg, which saves a decode.
+        return len(self.moves.history.seqs[0].entries) >= self._lengths[0] or self._feed(each_live=0)
 
     def walk(self, leg: Leg) -> bool:
         """False, and nothing is added, unless the target may be sent all of it."""

@@ -9,20 +9,20 @@ from kvcheck.cases.case import Case, ServerOptions
 from kvcheck.generate.covering import Covering, other_models
 from kvcheck.generate.serving_cases import SHALLOW, widens
 from kvcheck.generate.serving_forms import FORMS, MAIN_FORMS, Conversation
-from kvcheck.generate.tours import Layout, Leg, Tour, each_alone, each_pair
+from kvcheck.generate.tours import Layout, Leg, Tour, alone, in_pairs
 from kvcheck.protocols.declarations import declared
 from kvcheck.protocols.serving import ServingTarget
 from kvcheck.protocols.serving_setup import options_of
 
 SHORT, LONG = "a short prompt", "a prompt past a block and a window"
+_PAIRS_IN_A_TOUR = 22
 _ROUNDING = ("cache_type", "flash_attn")
 """These keep their usual values, since rounding would hide what the others do."""
 
 
 def serving_tours(target: ServingTarget, blank: Case, fixed: Mapping[str, Any]) -> Iterator[Tour]:
     """Each form alone comes first. `blank` has the `fixed` settings."""
-    covering, usual = Covering(), options_of(target, blank)
-    covering.note(usual)
+    covering = Covering(usual := options_of(target, blank))
     given = {name: usual[name] for name in usual if name in (*fixed, *_ROUNDING)}
     shallow = replace(blank, model={**SHALLOW, **blank.model})
     others = [*other_models(shallow)][:2] if widens(target, blank, SHALLOW) else []
@@ -34,8 +34,8 @@ def serving_tours(target: ServingTarget, blank: Case, fixed: Mapping[str, Any]) 
         setups.append(replace(model, context=ServerOptions(**chosen | blank.context.changed())))
     distinct = [setup for i, setup in enumerate(setups) if setup not in setups[:i]]
     for setup, state in zip(distinct, itertools.cycle((LONG, SHORT))):
-        yield from each_alone(setup, state, [*FORMS])
-    yield from each_pair(blank, LONG, [*MAIN_FORMS])
+        yield from Tour(setup, state, (*alone(FORMS),)).in_parts()
+    yield from Tour(blank, LONG, (*in_pairs(MAIN_FORMS),)).in_parts(_PAIRS_IN_A_TOUR)
 
 
 def lay_out_serving(target: ServingTarget, tour: Tour) -> Layout:

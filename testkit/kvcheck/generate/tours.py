@@ -5,7 +5,7 @@ a short case does. So the cases go in tours, which share one, and whatever of it
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from kvcheck.cases.case import Case
 
 Leg = tuple[str, ...]
 """One short case: the names of its forms."""
-_LEGS_IN_A_TOUR = 24
+_LEGS_IN_A_TOUR = 50
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Layout(NamedTuple):
     """The legs that need a fresh start."""
 
 
-def each_alone(setup: Case, state: str, forms: Sequence[str]) -> Iterator[Tour]:
-    return Tour(setup, state, tuple((form,) for form in forms)).in_parts(2 * _LEGS_IN_A_TOUR)
+def alone(forms: Iterable[str]) -> list[Leg]:
+    return [(form,) for form in forms]
 
 
-def each_pair(setup: Case, state: str, forms: Sequence[str]) -> Iterator[Tour]:
-    return Tour(setup, state, tuple(itertools.product(forms, repeat=2))).in_parts()
+def in_pairs(forms: Iterable[str]) -> list[Leg]:
+    return [*itertools.product(forms, repeat=2)]

@@ -13,7 +13,7 @@ from kvcheck.protocols.memory import Target
 from kvcheck.protocols.serving import ServingTarget
 
 AnyTarget = Target | ServingTarget
-EXAMPLES = 100
+EXAMPLES = 64
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ attempt at shrinking one. The child makes the target, since neither CUDA nor thr
 import contextlib
 import faulthandler
 import functools
+import gc
 import os
 import pickle
 import sys
@@ -21,6 +22,8 @@ from kvcheck.running.guard import Aside
 from kvcheck.workers.messages import Event, Exited, Setup, received, send, track
 from kvengine import EngineError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
@@ -34,6 +37,8 @@ def main() -> None:
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     setup.choice.before_fork()
+    gc.freeze()  # so that no collection goes through all that has been imported
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with contextlib.suppress(BrokenPipeError):  # the harness has gone
         while child := os.fork():
             send(replies, Exited(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
