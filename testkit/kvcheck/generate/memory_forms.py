@@ -48,8 +48,13 @@ class Spot:
 @dataclass(frozen=True)
 class Form:
     ops: Callable[[Spot], Sequence[Op]]
+    """Empty, where the model has no such thing."""
     earlier: Callable[[Spot], Sequence[Op]] = lambda at: ()
     """What it needs at the start of its case, before any other form."""
+
+
+def _image(at: Spot) -> list[Op]:
+    return [Decode((at.feed(4),), image=Image(2))] if at.history.model.memory_spec.patch_width else []
 
 
 def _context_shift(at: Spot) -> list[Op]:
@@ -63,7 +68,7 @@ def _damaged(seq: int | None, load: Load, *, file: bool = False) -> list[Op]:
 
 MAIN_FORMS: Mapping[str, Form] = {
     "a batch for two": Form(lambda at: [Decode(at.both())]),
-    "an image": Form(lambda at: [Decode((at.feed(4),), image=Image(2))]),
+    "an image": Form(_image),
     "an aborted decode": Form(lambda at: [AbortedDecode((at.feed(2),))]),
     "rewind": Form(lambda at: [SeqRm(at.seq, at.pos(-1))]),
     "remove from the middle": Form(lambda at: [SeqRm(at.seq, at.pos(1), at.pos(3))]),

@@ -8,10 +8,10 @@ from typing import Any
 
 from kvcheck.cases.case import Case, ContextOptions, split_settings
 from kvcheck.cases.decode import Decode, Feed
-from kvcheck.cases.ops import Clear, Op, SeqRm
+from kvcheck.cases.ops import Clear, SeqRm
 from kvcheck.generate.covering import Covering, other_models
 from kvcheck.generate.memory_cases import MoveList
-from kvcheck.generate.memory_forms import FORMS, MAIN_FORMS, PAST_A_WINDOW, WITH_ROUNDING, Spot
+from kvcheck.generate.memory_forms import FORMS, MAIN_FORMS, PAST_A_WINDOW, WITH_ROUNDING, Form, Spot
 from kvcheck.generate.tours import Layout, Leg, Tour, alone, in_pairs
 from kvcheck.oracle.history import History
 from kvcheck.protocols.memory import Target
@@ -108,17 +108,21 @@ class _Way:
 
     def walk(self, leg: Leg) -> bool:
         """False, and nothing is added, unless the target may be sent all of it."""
-        moves, forms = self.moves, [FORMS[name] for name in leg]
-        mark, at = moves.mark(), Spot(moves.history, 0, self._other, self._tokens)
-        is_sent = all(moves.offer_all(form.earlier(at)) for form in dict.fromkeys(forms))
-        for form in forms:
-            ops: Sequence[Op] = form.ops(at)
-            is_sent = is_sent and moves.offer_all(ops)
-            at = at.after(ops, moves.history)
-        if is_sent and self._feed(each_live=1):
+        mark = self.moves.mark()
+        if self._offer([FORMS[name] for name in leg]) and self._feed(each_live=1):
             return True
-        moves.back_to(mark)
+        self.moves.back_to(mark)
         return False
+
+    def _offer(self, forms: Sequence[Form]) -> bool:
+        at = Spot(self.moves.history, 0, self._other, self._tokens)
+        if not all(self.moves.offer_all(form.earlier(at)) for form in dict.fromkeys(forms)):
+            return False
+        for form in forms:
+            if not (ops := form.ops(at)) or not self.moves.offer_all(ops):
+                return False
+            at = at.after(ops, self.moves.history)
+        return True
 
     def _is_spoilt(self, seq: int) -> bool:
         sequence, first = self.moves.history.seqs[seq], self.moves.history.seqs[0]

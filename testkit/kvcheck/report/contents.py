@@ -49,7 +49,7 @@ class Fault:
     @property
     def places(self) -> list[str]:
         """The rows, with an architecture in place of the row of the `OTHERS`."""
-        return [finding.case.arch if finding.row == OTHERS else finding.row for finding in self.findings]
+        return [*dict.fromkeys(each.case.arch if each.row == OTHERS else each.row for each in self.findings)]
 
 
 @dataclass(frozen=True)

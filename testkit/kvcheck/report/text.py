@@ -126,7 +126,7 @@ def describe_comparison(report: Report) -> Iterator[str]:
 def describe_in_a_line(finding: Finding) -> str:
     words = [sentence(finding)]
     if finding.catalogued:
-        words.append(f"({finding.catalogued.name})")
+        words = [f"{finding.catalogued.title} ({finding.catalogued.name})."]
     elif message := finding.pattern.message.rpartition(": ")[2].replace("*", "…"):
         words.append(f"({message})")
     if finding.carried_to:
@@ -144,6 +144,8 @@ def describe_verdict(report: Report) -> str:
         if report.baseline
         else f"{n} {'finding' if n == 1 else 'findings'}"
     )
+    if not n and report.verdict is Verdict.INCONCLUSIVE and not verdicts[Verdict.INCONCLUSIVE]:
+        rows += "; the catalogue was not finished"
     is_open = report.interrupted and not n
     return f"{'interrupted' if is_open else report.verdict}: {found}; {report.row_heading}s: {rows}"
 

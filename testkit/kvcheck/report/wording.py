@@ -48,7 +48,7 @@ _BATCHES = {
 def sentence(finding: Finding) -> str:
     """What a fault needs and does, whatever the architecture."""
     pattern = finding.pattern
-    steps = [STEPS.get(label, label) for label in dict.fromkeys(pattern.ops)]
+    steps = [STEPS.get(label, label) for label in dict.fromkeys(each.partition("|")[0] for each in pattern.ops)]
     if pattern.batching:
         steps.append(_BATCHES[pattern.batching])
     if not steps:
@@ -57,8 +57,8 @@ def sentence(finding: Finding) -> str:
     if finding.flaky:
         words.append("sometimes")
     words.append(finding.failure.kind.effect)
-    if pattern.when:
-        settings = [name if value == "*" else f"{name}={value}" for name, value in pattern.when.items()]
+    when = {name: value for name, value in pattern.when.items() if name != "format"}
+    if settings := [name if value == "*" else f"{name}={value}" for name, value in when.items()]:
         words.insert(0, f"with {in_words(settings)},")
     text = " ".join(words)
     return f"{text[0].upper()}{text[1:]}."

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
@@ -53,26 +54,33 @@ class Baseline:
         self.pool = pool
         self.lost_calls: Collection[str] = ()
         """Those that it has, and the new build has not."""
-        self._last: tuple[Case, Outcome] | None = None
+        self._latest: deque[tuple[Case, Outcome]] = deque(maxlen=4)
 
     def run(self, case: Case, *, stepwise: bool = False) -> Outcome:
         """Without the options that the baseline does not have. A control stands for a fault of the new build."""
         target = self.pool.target
         try:
+            suited(case, target).build_model()  # the baseline may never have heard of the architecture
             return self.pool.run(replace(within_reach(case, target), control=None), explain=stepwise)
         except EngineError as error:
-            return Outcome(unsupported=str(error))
+            return Outcome(unsupported=str(error).partition(". ")[0])
         except UsageError as error:
             raise UsageError(f"in {target.name} {self.pool.version}: {error}") from None
 
     def beside(self, case: Case, outcome: Outcome, *, again: bool = False) -> Outcome:
-        """Logits are judged in bulk, so a crash of the baseline alone may hide the same fault at an earlier step."""
-        if again or self._last is None or self._last[0] is not case:
-            other = self.run(case)
-            if _is_fatal(other) and not _is_fatal(outcome) and (stepwise := self.run(case, stepwise=True)).failure:
-                other = stepwise
-            self._last = case, other
-        return self._last[1]
+        """How the baseline ends the case, as far as the new build came with it.
+
+        Logits are judged in bulk, so a crash of the baseline alone may hide the same fault at an earlier step.
+        """
+        for earlier, other in () if again else self._latest:
+            if earlier is case:
+                return other
+        needed = replace(case, ops=case.ops[: len(outcome.steps)]) if outcome.failure and outcome.steps else case
+        other = self.run(needed)
+        if _is_fatal(other) and not _is_fatal(outcome) and (stepwise := self.run(needed, stepwise=True)).failure:
+            other = stepwise
+        self._latest.appendleft((case, other))
+        return other
 
     def with_losses(self, case: Case, outcome: Outcome) -> Outcome:
         """What the new build cannot run is a failure, if the baseline passes it."""

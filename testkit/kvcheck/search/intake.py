@@ -17,6 +17,9 @@ from kvcheck.search.results import Result
 from kvcheck.search.triage import Triage
 from kvcheck.workers.pool import Pool
 
+_CASES_FOR_FIXES = 12
+"""After so many drawn cases, the baseline is asked only about failures. So the oracle computes most cases once."""
+
 
 class Intake:
     def __init__(
@@ -54,7 +57,7 @@ class Intake:
             self.triage.follow_up(outcome.instead, self.pool.run(outcome.instead))
         self._note_what_was_tried(case, outcome)
         case, outcome = self.triage.follow_up(case, outcome, as_it_is=as_it_is)
-        if stage is not Stage.SHORT:  # so the oracle computes a short case that passes for one build alone
+        if stage is Stage.DRAWN and result.n_drawn < _CASES_FOR_FIXES:
             self.look_for_a_fix(case, outcome, as_it_is=as_it_is)
         result.n_drawn += stage is Stage.DRAWN
         self._count(outcome)

@@ -328,6 +328,8 @@ def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
 
 def shape_of(finding: Finding) -> str:
     """What one fault's findings have in common, whatever the architecture."""
+    if finding.catalogued and finding.standing is Standing.OLD:
+        return finding.catalogued.name
     pattern = finding.pattern
     kinds = [] if are_silent(pattern.kinds) else sorted(pattern.kinds)
     needs = (pattern.ops, sorted(pattern.when.items()), pattern.batching, pattern.message, pattern.flaky)

@@ -11,7 +11,7 @@ from kvcheck.checks.logits import WRONG_LOGITS
 from kvcheck.checks.returns import HANG
 from kvcheck.errors import UsageError
 from kvcheck.findings.catalogue import catalogue_of
-from kvcheck.findings.finding import Citation, Finding, Standing
+from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.known import Known, covers
 from kvcheck.findings.patterns import Pattern, are_silent, labels
 from kvcheck.levels import level_of
@@ -57,7 +57,8 @@ class Triage:
         case, outcome = self._sharpened(case, outcome)
         while outcome.failure:
             n_ops = self._result.tally.n_ops + outcome.tally.n_ops
-            match = self._match(case, outcome) or (None if as_it_is else self._borrow(case, outcome, n_ops))
+            match = self._match(case, outcome) or self._old_and_catalogued(case, outcome)
+            match = match or (None if as_it_is else self._borrow(case, outcome, n_ops))
             if match is None:
                 if self._add(case, outcome, n_ops, shrink=not as_it_is) is Standing.NEW:
                     break
@@ -103,7 +104,12 @@ class Triage:
 
     def note_fix(self, case: Case, outcome: Outcome, *, as_it_is: bool = False) -> None:
         """For a triage with the two builds the other way round: list a failure that only the old one has."""
-        if not (self._match(case, outcome) or (not as_it_is and self._borrow(case, outcome, 0))):
+        if self._match(case, outcome):
+            return
+        if self._standing(case, outcome) is Standing.NEW and (short := self._from_the_catalogue(case, outcome)):
+            if short.catalogued not in [each.catalogued for each in self._result.findings]:
+                self._result.findings.append(short)
+        elif as_it_is or not self._borrow(case, outcome, 0):
             self._add(case, outcome, 0, shrink=not as_it_is)
 
     def needs_only_a_batch(self, case: Case, outcome: Outcome) -> bool:
@@ -124,6 +130,13 @@ class Triage:
         seen += (old for old in result.old if standing is not Standing.NEW)
         fitting = [each for each in seen if each.pattern.fits(case, outcome)]
         return max(fitting, key=lambda each: _rank(each, case), default=None)
+
+    def _old_and_catalogued(self, case: Case, outcome: Outcome) -> Finding | None:
+        """Nobody needs it shrunk again, and the catalogue's pattern takes in all its forms."""
+        if self._standing(case, outcome) is not Standing.OLD or not (short := self._from_the_catalogue(case, outcome)):
+            return None
+        self._result.old.append(replace(short, standing=Standing.OLD, n_cases=0))
+        return self._result.old[-1]
 
     def _borrow(self, case: Case, outcome: Outcome, n_ops: int) -> Known | Finding | None:
         """Most faults are in many architectures, so another's shrunk case may save the shrinking."""
@@ -197,7 +210,8 @@ class Triage:
         run, is_old = self.run, self._standing(case, outcome) is Standing.OLD
         outcome = outcome if is_old else self._pool.explained(case, outcome)
         finding = Finding(case, outcome, Pattern.of(case, outcome, run), row=self._result.name)
-        finding = replace(finding, catalogued=self._citation(case, outcome))
+        if short := self._from_the_catalogue(case, outcome):
+            finding = replace(finding, catalogued=short.catalogued)
         if is_old:
             return replace(finding, standing=Standing.OLD)
         n = 1 if finding.failure.kind is HANG else N_REPLAYS  # each hang takes a whole time-out
@@ -205,15 +219,17 @@ class Triage:
         finding = replace(finding, replays=replays, pictures=(*self._level.pictures(case, outcome),))
         return self._baseline.settled(finding, self._pool, run) if self._baseline else finding
 
-    def _citation(self, case: Case, outcome: Outcome) -> Citation | None:
-        """Of the faults that the failure could be, the one with the same case, or else the one that needs most."""
-        likeness = {}
+    def _from_the_catalogue(self, case: Case, outcome: Outcome) -> Finding | None:
+        """The fault that the failure could be, with its own case, which must fail here too."""
+        found = []
         for fault in catalogue_of(self._pool.target):
             if pattern := fault.explains(case, outcome, self._pool.run):
                 with contextlib.suppress(UsageError, EngineError):  # its own model may not be had here
-                    if self._pool.run_once(fault.case).failure:
-                        likeness[fault.citation] = fault.case.ops == case.ops, len(pattern.ops), len(pattern.when)
-        return max(likeness, key=likeness.__getitem__, default=None)
+                    if (own := self._pool.run_once(fault.case)).failure:
+                        found.append(
+                            Finding(fault.case, own, pattern, row=self._result.name, catalogued=fault.citation)
+                        )
+        return max(found, key=lambda e: (e.case.ops == case.ops, len(e.pattern.ops), len(e.pattern.when)), default=None)
 
     def _list(self, new: Finding, listed: list[Finding]) -> None:
         """Of two findings that are one fault, the plainer stays."""
