@@ -16,7 +16,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest_plugins = ["pytester"]
 
 MODULES = {"transformers": ("transformers", "torch"), "mlx-lm": ("mlx_lm",), "cupy": ("cupy",)}
-PROGRAMS = {"cc": "cc", "graphviz": "dot", "chromium": "chromium"}
+PROGRAMS = {"cc": "cc", "graphviz": "dot", "chromium": "chromium", "actionlint": "actionlint"}
 NEWEST = "newest-llama.cpp"
 NEWEST_PREFIX = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvcheck/llama-cpp-python-0.3.38")
 

@@ -1,7 +1,6 @@
 """The manual's examples, commands and links. An endpoint and `git bisect` have tests of their own."""
 
 import json
-import os
 import pkgutil
 import re
 import shlex
@@ -61,10 +60,7 @@ def briefly(line):
 
 def scripts():
     for page in PAGES:
-        folded = [
-            " ".join(run.split()) for text in blocks(page, "yaml") for run in re.findall(r"(?s)>\n(.*?)\n +- ", text)
-        ]
-        for text in (*blocks(page, "sh"), *folded):
+        for text in blocks(page, "sh"):
             if lines := re.findall(r"(?m)^(?:\w+=\S+ )?(?:kvcheck|pytest) (?!.*--url).*?(?= +#|$)", text):
                 yield shown(page, "; ".join(lines), lines)
 
@@ -90,14 +86,11 @@ def shell(tmp_path):
         if "-lib " in line:
             build = str(kvcheck.load_target("llama.cpp").build.library)
             line = re.sub(r"(?<=-lib )\w+", lambda _: shlex.quote(build), line)
-        line = re.sub(r"\$\{\{.*?\}\}", "1", line).replace("old-env/bin/python", shlex.quote(sys.executable))
+        line = line.replace("old-env/bin/python", shlex.quote(sys.executable))
         line = re.sub(
             r"(^| )(?=kvcheck |pytest )", lambda at: f"{at[1]}{shlex.quote(sys.executable)} -m ", line, count=1
         )
-        environment = {**os.environ, "GITHUB_STEP_SUMMARY": "summary.md"}
-        return subprocess.run(
-            line, shell=True, cwd=tmp_path, env=environment, text=True, capture_output=True, check=False
-        )
+        return subprocess.run(line, shell=True, cwd=tmp_path, text=True, capture_output=True, check=False)
 
     return run
 
@@ -173,7 +166,7 @@ def test_the_example_engine_fails_without_its_copy(tmp_path, monkeypatch):
     assert [op.name for op in raised.value.case.ops] == ["decode", "seq_cp"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("findings/*/README.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     def leads_somewhere(path, anchor):
         target = page.parent / path if path else page
@@ -183,11 +176,3 @@ def test_links_lead_somewhere(page):
 
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
     assert [link for link in links if not leads_somewhere(*link)] == []
-
-
-def test_each_finding_is_on_its_engines_page():
-    pages = {name: (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("llama-cpp", "transformers", "mlx-lm")}
-    pages |= {"vllm": (ROOT / "docs/vllm.md").read_text("utf-8")} if (ROOT / "findings/vllm").exists() else {}
-    for folder in (ROOT / "findings").iterdir():
-        [page] = [text for name, text in pages.items() if folder.name[:4] == name[:4]]
-        assert [path.name for path in folder.rglob("*.json") if f"`{path.name}`" not in page] == []

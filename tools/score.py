@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tools.faults.planting import hunt, read_faults
 
-BASELINES = ("opaque", "self_replay", "prefill_then_decode", "faint_weights")
+BASELINES = ("quick", "opaque", "self_replay", "prefill_then_decode", "faint_weights")
 
 
 def median(values):
@@ -33,8 +33,18 @@ def main():
     jobs = [("shrink" if seed < arguments.shrink else "detect", seed) for seed in range(n)]
     jobs += [(method, seed) for method in BASELINES for seed in range(arguments.baselines)]
 
-    line = "{:<44}{:>7}{:>12}{:>8}{:>11}{:>8}{:>13}{:>9}{:>15}".format
-    titles = ("caught", "operations", "shrunk", "explained", "opaque", "self-replay", "prefill", "faint weights")
+    line = "{:<44}{:>7}{:>12}{:>8}{:>11}{:>8}{:>8}{:>13}{:>9}{:>15}".format
+    titles = (
+        "caught",
+        "operations",
+        "shrunk",
+        "explained",
+        "quick",
+        "opaque",
+        "self-replay",
+        "prefill",
+        "faint weights",
+    )
     print(line("fault", *titles))
     n_ops, lengths, explained, others, seeds_with_escapes = [], [], [], dict.fromkeys(BASELINES, 0), set()
     with ThreadPoolExecutor(arguments.jobs) as pool:

@@ -25,10 +25,10 @@ class Timed(kvcheck.EngineTarget):
     seconds = 0.0
 
     def timed(self, call):
-        def wrapper(*arguments):
+        def wrapper(*arguments, **keywords):
             start = time.thread_time()
             try:
-                return call(*arguments)
+                return call(*arguments, **keywords)
             finally:
                 self.seconds += time.thread_time() - start
 
@@ -48,9 +48,9 @@ def report(benchmark, **figures):
 
 def test_a_checked_run_takes_at_most_three_times_the_engines_time(benchmark):
     target, start = Timed(), time.thread_time()
-    results = benchmark.pedantic(lambda: [kvcheck.check(target, arch) for arch in ARCHS], rounds=1)
+    benchmark.pedantic(lambda: [kvcheck.check(target, arch) for arch in ARCHS], rounds=1)
     seconds = time.thread_time() - start
-    report(benchmark, ratio=seconds / target.seconds, ops_a_second=sum(r.tally.n_ops for r in results) / seconds)
+    report(benchmark, ratio=seconds / target.seconds)
     assert seconds <= 3 * target.seconds
 
 

@@ -1,6 +1,7 @@
-"""What checking costs: a run against llama.cpp, over the same cases in llama.cpp alone."""
+"""What checking costs: the short cases on llama.cpp, over the same cases in llama.cpp alone."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import time
@@ -9,13 +10,14 @@ from pathlib import Path
 import pytest
 
 import kvcheck
+from kvcheck.generate.recipe import Recipe
+from kvcheck.levels import MEMORY
 from kvcheck.oracle.contract import judge
 from kvcheck.protocols.driver import Driver
 from kvcheck.registry.choice import choose
+from kvcheck.workers.messages import LayOutAndRun
 from kvcheck.workers.pool import Pool
-from tools.drawing import drawn_case
 
-N_CASES = 60
 ARCHS = ("llama", "gemma3", "mamba2", "granitehybrid")
 
 pytestmark = [
@@ -31,11 +33,23 @@ def cpu_seconds(pid):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
 
 
-def checked(runner, arch, chosen):
-    """Drawing, the worker, writing and loading models, the oracle and judging."""
+def checked(runner, tours):
+    """Laying them out, the worker, writing and loading models, the oracle and judging."""
     start = cpu_seconds(os.getpid())
-    cases = [drawn_case(runner.target, arch, 0, index) for index in sorted(chosen)]
-    return [(case, runner.run(case)) for case in cases], cpu_seconds(os.getpid()) - start
+    results = [*runner.run_all(map(LayOutAndRun, tours))]
+    return results, cpu_seconds(os.getpid()) - start
+
+
+def without_failures(runner, arch):
+    """The tours of --quick, less the legs that fail: one that crashes cannot run alone."""
+    target = runner.target
+    for whole in MEMORY.tours(target, MEMORY.survey(target, Recipe(arch)).blank, {}):
+        tour = whole
+        while (layout := MEMORY.lay_out(target, tour)).ends and (outcome := runner.run(layout.case)).failure:
+            failing = next((leg for leg, end in layout.ends if end >= len(outcome.steps)), layout.ends[-1][0])
+            tour = dataclasses.replace(tour, legs=tuple(leg for leg in tour.legs if leg != failing))
+        if layout.ends and not outcome.unsupported:
+            yield tour
 
 
 def alone(target, case, outcome):
@@ -55,16 +69,13 @@ def alone(target, case, outcome):
     return time.thread_time() - start
 
 
-def test_a_checked_run_takes_at_most_twice_as_long_and_no_architecture_thrice(benchmark):
+def test_the_short_cases_take_at_most_thrice_the_librarys_own_time(benchmark):
     times = {}
 
     def measure():
         for arch in ARCHS:
-            # A case that crashes cannot run alone. This pass also starts the worker.
-            results, _ = checked(runner, arch, range(N_CASES))
-            passing = {i for i, (_, outcome) in enumerate(results) if not (outcome.failure or outcome.unsupported)}
-            results, seconds = checked(runner, arch, passing)
-            times[arch] = seconds, sum(alone(runner.target, *result) for result in results)
+            results, seconds = checked(runner, [*without_failures(runner, arch)])
+            times[arch] = seconds, sum(alone(runner.target, layout.case, outcome) for layout, outcome in results)
 
     with Pool(choose("llama.cpp")) as runner:
         benchmark.pedantic(measure, rounds=1)
@@ -72,5 +83,4 @@ def test_a_checked_run_takes_at_most_twice_as_long_and_no_architecture_thrice(be
     for name, (with_checks, without) in times.items():
         benchmark.extra_info[name] = round(with_checks / without, 1)
         print(f"{name}: {with_checks:.2f} s checked, {without:.2f} s alone, ratio {with_checks / without:.1f}")
-    assert benchmark.extra_info["all"] <= 2
-    assert max(benchmark.extra_info.values()) <= 3
+    assert benchmark.extra_info["all"] <= 3

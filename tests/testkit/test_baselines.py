@@ -1,6 +1,7 @@
 """Did my change break anything, and which commit did?"""
 
 import dataclasses
+import itertools
 import json
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 
 import kvcheck
 from kvcheck.registry.choice import choose
+from kvcheck.report.text import describe_baseline
 from kvcheck.search.loop import replay_into
 from kvcheck.workers.pool import Pool
 from tests.testkit import adapters
@@ -134,7 +136,7 @@ def test_a_baseline_in_another_environment_needs_only_its_engine(command, enviro
 
     Path("divide.json").write_text(json.dumps(DIVIDE))
     old = command("replay divide.json --target adapter:Target --baseline-python old")
-    assert (old.exit_code, "old: wrong bounds after seq_div" in old.stdout) == (0, True)
+    assert (old.exit_code, "Also in the baseline, on llama: A division of positions leaves" in old.stdout) == (0, True)
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not on PATH")
@@ -161,3 +163,43 @@ def test_git_bisect_finds_the_commit_and_skips_a_build_that_cannot_be_judged(tmp
 def test_a_mistyped_option_is_no_bad_commit():
     line = [sys.executable, "-m", "kvcheck", "replay", "case.json", "--bisect", "--traget", "x"]
     assert subprocess.run(line, capture_output=True, check=False).returncode == 125
+
+
+class DividesWronglyAndLacksQwen(adapters.DivideDoesNothingRight):
+    def open(self, model, options):
+        if model.arch == "qwen2":
+            raise kvcheck.Unsupported("no such model")
+        return super().open(model, options)
+
+
+def test_a_new_architecture_is_blamed_for_its_own_fault_and_not_for_an_inherited_one():
+    class AddsQwen(adapters.DivideDoesNothingRight):
+        def open(self, model, options):
+            session = super().open(model, options)
+            session.seq_keep = session.bounds if model.arch == "qwen2" else session.seq_keep
+            return session
+
+    result = compare(AddsQwen, DividesWronglyAndLacksQwen, "qwen2")
+    assert [(each.pattern.ops, each.carried_to) for each in result.old] == [(("seq_div",), "llama")]
+    assert ops_of(result.findings) == [("seq_keep",)]
+    assert "cannot run it, so this is no regression" in describe_baseline(result.findings[0], "1")
+
+
+@pytest.mark.parametrize(("new", "old", "standing"), [(2, 12, "new"), (1, 4, "new"), (2, 2, "old"), (3, 2, "old")])
+def test_a_fault_that_races_is_compared_by_its_rates(new, old, standing):
+    class Races(adapters.Faulty):
+        """In one context of so many."""
+
+        def __init__(self, period, phase):
+            super().__init__()
+            self.turns = itertools.cycle([turn == phase % period for turn in range(period)])
+
+        def damage(self, session):
+            if next(self.turns):
+                adapters.DivideDoesNothingRight.damage(self, session)
+
+    case, result = kvcheck.parse_case(json.dumps(DIVIDE)), kvcheck.Result("llama")
+    with Pool(Races(new, 0)) as pool, Pool(Races(old, 1)) as baseline:
+        replay_into(result, pool, case, (), baseline)
+    [finding, *_] = [*result.findings, *result.old]
+    assert (finding.standing, finding.rates[2] >= 20) == (standing, True)

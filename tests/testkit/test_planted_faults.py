@@ -26,6 +26,7 @@ SAMPLE = [
     "half-a-batch-stays",
     "save-overtakes-a-shift",
     "inclusive-end",
+    "scattered-rows-close-up",
     "one-token-too-many-is-selected",
     "split-image-starts-again-in-the-corner",
 ]
@@ -37,7 +38,7 @@ def test_a_planted_fault_is_caught_shrunk_and_explained(name):
     assert found is not None
     assert found["length"] <= 6
     if found["kind"] == "wrong logits":
-        assert re.match(FAULTS[name].cause, found["explanation"])
+        assert re.match(FAULTS[name].cause or "", found["explanation"])
     if FAULTS[name].file not in EXAMPLES:
         assert kvcheck.replay(kvcheck.parse_case(found["case"])).failure is None  # so the edit is to blame
 
@@ -47,7 +48,7 @@ def test_every_fault_still_applies_to_the_source():
     for fault in (*FAULTS.values(), *others):
         folder = HERE / "examples" if fault.file in EXAMPLES else Path(kvengine.__file__).parent.parent
         compile(edited((folder / fault.file).read_text(encoding="utf-8"), fault), fault.name, "exec")
-    assert len({fault.kind for fault in FAULTS.values()}) == 28
+    assert len({fault.kind for fault in FAULTS.values()}) == 29
 
 
 def test_every_harmless_mutant_still_exists():

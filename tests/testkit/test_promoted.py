@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kvcheck
-from kvcheck.findings.known import load_known
+from kvcheck.findings.known import covers, load_known
 from kvengine import Model
 
 SPELLINGS = "deepseek_v32 gemma4 gemma4_text glm-dsa glm_moe_dsa kimi-linear kimi_linear qwen35 qwen3_5_text qwen3vl"
@@ -60,5 +60,5 @@ def test_a_known_entry_may_use_the_old_spelling_and_a_key_of_the_config(tmp_path
     path = tmp_path / "known.toml"
     path.write_text(f'{entry}arch = "qwen3_5*"\n{entry}arch = "qwen35"\nwhen = {{ hidden_size = 32 }}')
     by_pattern, by_key = load_known(path)
-    assert by_pattern.is_for(kvcheck.EngineTarget(), "qwen35")
-    assert by_key.is_for(kvcheck.EngineTarget(), "qwen3_5_text")
+    assert covers(by_pattern.archs, "qwen35")
+    assert covers(by_key.archs, "qwen3_5_text")

@@ -49,28 +49,33 @@ def first_failure(target, archs, seed, n_cases=EXAMPLES, **recipe):
 
 
 def quick(target, archs, seed):
-    """The short cases, without shrinking."""
+    """The short cases, without shrinking. They are the same on every seed."""
+    if not QUICK:
+        QUICK.append(first_short_failure(target, archs))
+    return QUICK[0]
+
+
+QUICK = []
+
+
+def first_short_failure(target, archs):
     level, n_ops = level_of(target), 0
     tours = [level.tours(target, level.survey(target, Recipe(arch)).blank, {}) for arch in archs]
     for tour in filter(None, itertools.chain(*itertools.zip_longest(*tours))):
-        while tour.legs:
-            layout = level.lay_out(target, tour)
+        legs = tour.legs
+        while legs:
+            layout = level.lay_out(target, dataclasses.replace(tour, legs=legs))
             outcome = kvcheck.run_case(target, layout.case)
             n_ops += outcome.tally.n_ops
             if outcome.failure:
                 return {"n_ops": n_ops}
-            tour = dataclasses.replace(tour, legs=layout.rest)
+            legs = layout.rest
     return None
 
 
 def detect(target, archs, seed):
-    """All the cases of a default run, without shrinking. The short ones are the same on every seed."""
-    if not SHORT:
-        SHORT.append(quick(target, archs, seed))
-    return SHORT[0] or first_failure(target, archs, seed)
-
-
-SHORT = []
+    """All the cases of a default run, without shrinking."""
+    return quick(target, archs, seed) or first_failure(target, archs, seed)
 
 
 CATCHES = []
@@ -126,7 +131,8 @@ def opaque(target, archs, seed):
     def capabilities(model, options):
         return dataclasses.replace(target.capabilities(model, options), shares_arithmetic=False)
 
-    return first_failure(SimpleNamespace(name=target.name, capabilities=capabilities, open=target.open), archs, seed)
+    hidden = SimpleNamespace(name=target.name, capabilities=capabilities, open=target.open)
+    return first_short_failure(hidden, archs) or first_failure(hidden, archs, seed)
 
 
 def faint_weights(target, archs, seed):

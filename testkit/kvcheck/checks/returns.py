@@ -18,7 +18,7 @@ CRASH = Kind(
     gist=lambda failure: failure.message,
     is_fatal=True,
 )
-HANG = Kind("hang", effect="never ends", signs=lambda failure: ("Stuck",), is_fatal=True)
+HANG = Kind("hang", effect="never ends", signs=lambda failure: ("Stuck", "TimeoutError"), is_fatal=True)
 
 
 class Returns(Check):

@@ -59,7 +59,7 @@ def main(
     options = replace(options, stages=stages_named(stages, quick=quick))
     choice, console = engines.choice(), outputs.console()
     with engines.pools(choice, engines.n_jobs(jobs, real_model=model is not None)) as (pool, baseline):
-        if ALL in map(str.lower, words) and not (examples or time):
+        if ALL in map(str.lower, words) and not (examples or time or options.stages):
             options = replace(options, examples=options.first_pass(pool.target))
         options, rows = options.for_target(pool.target), subjects(words, recipe, pool.target)
         sources = dict.fromkeys(filter(None, (known, outputs.earlier_known)))

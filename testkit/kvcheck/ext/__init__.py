@@ -9,7 +9,7 @@ from kvcheck.cases.text_files import write_text
 from kvcheck.errors import described, summary
 from kvcheck.ext.endpoint import Endpoint, LaunchedEndpoint
 from kvcheck.ext.launcher import Launched
-from kvcheck.ext.reproducer import Reproducer
+from kvcheck.ext.reproducer import Reproducer, attempts
 from kvcheck.ext.streams import ASCII_ONLY, Streams, listed_token
 from kvcheck.ext.transcript import RightRow, Transcript
 from kvcheck.models.draft import draft_model
@@ -49,6 +49,7 @@ __all__ = [
     "Streams",
     "Transcript",
     "additions",
+    "attempts",
     "batch_of",
     "common_length",
     "described",

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kvcheck import api_key
+from kvcheck.cases.operation import Operation
 from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.cases.requests import Abort, Request, ServingOp, in_turn
 from kvcheck.cases.text_files import write_text
@@ -67,10 +68,7 @@ class Reproducer:
         sent = tuple(step.op for step in outcome.sent if step.status is not Status.REFUSED)
         calls = "\n".join(("client = Client(server)", *(op.call() for op in sent if isinstance(op, ServingOp))))
         attempt = f"with contextlib.closing({self.start}) as server:\n{_indented(calls)}\n{assertion}"
-        may_race = any(isinstance(op, Abort) or (isinstance(op, Request) and op.n > 1) for op in sent)
-        if over_http and (may_race or in_turn(sent) != sent):
-            return f"for _ in range({_ATTEMPTS}):  # the requests race\n{_indented(attempt)}"
-        return attempt
+        return attempts(attempt, sent) if over_http else attempt
 
     def _needed(self, assertion: str) -> list[ModuleType]:
         """The adapter's modules, after those of kvcheck's that they or the expressions use."""
@@ -93,6 +91,14 @@ class Reproducer:
         for node in reversed(self._own_imports(module)):
             del lines[node.lineno - 1 : node.end_lineno]
         return "\n".join(lines)
+
+
+def attempts(attempt: str, sent: Sequence[Operation]) -> str:
+    """The statements in a loop, if the requests may race in a server that runs by itself."""
+    may_race = any(isinstance(op, Abort) or (isinstance(op, Request) and op.n > 1) for op in sent)
+    if may_race or in_turn(tuple(sent)) != tuple(sent):
+        return f"for _ in range({_ATTEMPTS}):  # the requests race\n{_indented(attempt)}"
+    return attempt
 
 
 def _indented(text: str) -> str:

@@ -1,5 +1,6 @@
 """What a run has checked, what it has not, and why it has no verdict."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -180,7 +181,7 @@ def _limit_remarks(result: Result) -> Iterator[str]:
         yield "the short cases were left out"
     yield from (f"{counted(count, 'case')} skipped: {reason}" for reason, count in result.unsupported.items())
     if result.tally.n_near_ties:
-        yield f"{result.tally.n_near_ties:,} rows of logits skipped: {NEAR_TIE}"
+        yield f"{counted(result.tally.n_near_ties, 'row')} of logits skipped: {NEAR_TIE}"
     for cache, controls in result.blunt.items():
         yield f"with a cache of {cache}, rounding would hide {', or '.join(controls)}"
     hidden = result.controls_that_were(Fate.HIDDEN) + result.controls_that_were(Fate.OLD)
@@ -188,7 +189,9 @@ def _limit_remarks(result: Result) -> Iterator[str]:
         yield f"a fault that is there already would hide {', or '.join(dict.fromkeys(hidden))}"
     obstacles = {each.obstacle for each in +result.checks if each.check == "logits"}
     if obstacles - {"", NEAR_TIE} and not result.lapses:
-        yield _unjudged(result, "logits")
+        why = Counter({each.obstacle: n for each, n in result.checks.items() if each.check == "logits"})
+        share = 1 - why.pop("", 0) / (why.total() + result.checks[Occasion("logits")])
+        yield f"up to {math.ceil(10 * share) * 10}% of the tokens were not judged, as {why.most_common(1)[0][0]}"
     if not result.checks[Occasion("window")]:
         yield from (f"the window was not checked: {each.obstacle}" for each in +result.checks if each.check == "window")
     for name, length in () if is_replay else result.thresholds.items():

@@ -19,7 +19,7 @@ _LOGGED = {
 
 class LlamaServer:
     def __init__(self, program: str, model: str, flags: str, *, ascii_only: bool, cwd: Path | None = None) -> None:
-        self._fixed = {"n_probs": N_TOP, "stream": True, **(ASCII_ONLY if ascii_only else {"ignore_eos": True})}
+        self._fixed = fixed_fields(ascii_only=ascii_only)
         self._folder = tempfile.TemporaryDirectory()
         self._counts: Counter[str] = Counter()
         own = ["--host", "127.0.0.1", "--port", "0", "--offline", "--slot-save-path", self._folder.name]
@@ -34,14 +34,7 @@ class LlamaServer:
         self._streams = Streams(self.url, self._parse)
 
     def send(self, query: Query) -> None:
-        body = {
-            "prompt": query.prompt,
-            "n_predict": query.max_tokens,
-            "n_cmpl": query.n,
-            "id_slot": -1 if query.slot is None else query.slot,
-            "cache_prompt": query.cache,
-            **({"temperature": 0} if query.seed is None else {"temperature": 1, "seed": query.seed}),
-        }
+        body = {"prompt": query.prompt, **fields_of(query)}
         with self._process.watched():
             self._streams.open(query.id, "/completion", body | self._fixed, query.n)
 
@@ -84,6 +77,20 @@ class LlamaServer:
             status, text = self._streams.call(f"/slots/{slot}?action={action}", {"filename": f"{file}.bin"})
         if status != 200:
             raise Declined(text)
+
+
+def fields_of(query: Query) -> dict[str, Any]:
+    return {
+        "n_predict": query.max_tokens,
+        "n_cmpl": query.n,
+        "id_slot": -1 if query.slot is None else query.slot,
+        "cache_prompt": query.cache,
+        **({"temperature": 0} if query.seed is None else {"temperature": 1, "seed": query.seed}),
+    }
+
+
+def fixed_fields(*, ascii_only: bool) -> dict[str, Any]:
+    return {"n_probs": N_TOP, "stream": True, **(ASCII_ONLY if ascii_only else {"ignore_eos": True})}
 
 
 def after_shifts(text: tuple[int, ...], n_ctx: int) -> tuple[int, ...]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kvcheck import AnyModel, Case, Died, Features, Outcome, Unsupported, UsageError, tiny_model
-from kvcheck.ext import Options, Reproducer, draft_model, is_trained, options_of
+from kvcheck.ext import Options, Reproducer, draft_model, is_trained, options_of, write_text
 from kvcheck.targets.llama_cpp import server
 from kvcheck.targets.llama_cpp.server_options import flags, option_menu, shifts_exactly
+from kvcheck.targets.llama_cpp.short_program import is_plain, short_program
 from kvcheck.targets.llama_cpp.target import FromABuild, LlamaCppTarget, arithmetic_of, pins_of
 from kvengine import Model
 
@@ -97,13 +98,30 @@ class LlamaServerTarget(FromABuild):
         model, options = case.build_model(), options_of(self, case)
         _save(model, options, folder)
         plain = {**self._defaults(model), "n_seq_max": 1, "n_ctx": 2 * options["n_ctx"]}
-        start, plainly = (f"LlamaServer(program, **{self._arguments(model, each)})" for each in (options, plain))
-        seen = f"after_shifts(text, {self.features(model, options).capacity})" if options["context_shift"] else "text"
-        setup = 'program = os.environ.get("LLAMA_SERVER", "llama-server")'
+        own, plainly = self._arguments(model, options), self._arguments(model, plain)
+        shifts_at = self.features(model, options).capacity if options["context_shift"] else 0
         title = f"Written for llama-server {self.version}, which it takes from $LLAMA_SERVER."
-        uncached = f"first_logprobs({plainly}, {seen})"
-        program = Reproducer(title=title, modules=(server,), setup=setup, start=start, uncached=uncached)
-        return f"LLAMA_SERVER={shlex.quote(str(self._program))} {program.write(outcome, folder)}"
+        if is_plain(outcome):
+            text = short_program(
+                outcome,
+                title=f"{title} It fails if the fault shows.",
+                model=own["model"],
+                flags=own["flags"],
+                plain_flags=plainly["flags"],
+                fixed=server.fixed_fields(ascii_only=own["ascii_only"]),
+                shifts_at=shifts_at,
+            )
+            write_text(folder / "reproduce.py", text)
+        else:
+            seen = f"after_shifts(text, {shifts_at})" if shifts_at else "text"
+            Reproducer(
+                title=title,
+                modules=(server,),
+                setup='program = os.environ.get("LLAMA_SERVER", "llama-server")',
+                start=f"LlamaServer(program, **{own})",
+                uncached=f"first_logprobs(LlamaServer(program, **{plainly}), {seen})",
+            ).write(outcome, folder)
+        return f"LLAMA_SERVER={shlex.quote(str(self._program))} python reproduce.py"
 
     def command_line(self, case: Case) -> str:
         arguments = self._arguments(case.build_model(), options_of(self, case))
