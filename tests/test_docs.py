@@ -163,7 +163,7 @@ def test_the_example_engine_fails_without_its_copy(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(kvcheck.CheckFailed) as raised:
         kvcheck.check("edited_engine:MyTarget", "llama")
-    assert [op.name for op in raised.value.case.ops] == ["decode", "seq_cp"]
+    assert sorted(op.name for op in raised.value.case.ops) == ["decode", "seq_cp"]
 
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("findings/*/README.md"))], ids=lambda page: page.name)

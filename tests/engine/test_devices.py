@@ -90,7 +90,7 @@ def test_the_simulated_device_works_in_a_fork_only_if_it_was_not_started_before(
 
 def test_workers_check_cases_on_a_device(backend, tmp_path):
     command = [sys.executable, "-m", "kvcheck", "run", "llama", "--backend", backend, "--jobs", "2", "--examples", "4"]
-    output = subprocess.check_output(command, text=True, cwd=tmp_path, stderr=subprocess.STDOUT)
+    output = subprocess.check_output([*command, "--verbose"], text=True, cwd=tmp_path, stderr=subprocess.STDOUT)
     assert re.search(r"llama +kv +[1-9]\d* .* passed", output), output
     assert "skipped" not in output
 

@@ -38,7 +38,7 @@ def test_a_cache_that_forgets_is_a_finding_without_forward():
 
 def test_other_arithmetic_is_judged_by_self_replay_and_the_report_says_so(command):
     done = command("run llama --examples 3 --target tests.testkit.adapters:OtherArithmetic")
-    assert (done.exit_code, "by self-replay in 3 of 3 cases" in done.output) == (0, True)
+    assert (done.exit_code, "(some cases of llama)" in " ".join(done.output.split())) == (0, True)
 
 
 @pytest.mark.parametrize("scaling", ["yarn", "llama3"])

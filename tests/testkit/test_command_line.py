@@ -17,8 +17,8 @@ SAMPLE = str(ROOT / "tests/samples/case-format-1.json")
 ADAPTERS = "tests.testkit.adapters"
 
 
-def test_a_run_ends_with_a_table_and_leaves_nothing_behind(command, tmp_path):
-    done = command("run --examples 3")
+def test_a_verbose_run_has_a_table_and_leaves_nothing_behind(command, tmp_path):
+    done = command("run --examples 3 --verbose")
     assert done.exit_code == 0
     rows = re.findall(r"(?m)^ +(\w+) +(\w+) +\d+ +\S+e-\d+ / \S+e-\d+ +passed", done.output)
     assert rows == [
@@ -86,7 +86,7 @@ def test_the_page_shows_its_timeline_in_a_browser_and_runs_nothing(tmp_path):
 def test_make_writes_what_load_reads_and_run_fuzzes(command):
     assert command("make Gemma3 -o deep/x.gguf --set window=5 --seed 2").exit_code == 0
     assert kvengine.Model.load("deep/x.gguf").fingerprint == tiny_model("gemma3", seed=2, window=5).fingerprint
-    done = command("run --model deep/x.gguf --examples 2")
+    done = command("run --model deep/x.gguf --examples 2 --verbose")
     assert (done.exit_code, bool(re.search(r"gemma3 +iswa .* passed", done.output))) == (0, True)
     assert "q8_0 is too blunt" not in done.output  # it is not drawn for a file, so its bluntness is beside the point
 

@@ -249,7 +249,7 @@ def test_a_known_entry_covers_every_architecture_with_its_cause(command):
     case = {"arch": "qwen3_5_moe", "context": {"n_rollback": 4, "cache": "static", "flash_attn": True}}
     Path("case.json").write_text(json.dumps(case | {"ops": [{"op": "decode", "tokens": {"0": [1]}}]}))
     done = command(f"replay case.json --target transformers --in-process --known {KNOWN}/transformers-5.27.1.toml")
-    assert (done.exit_code, "known, met in 1 cases: Recording" in done.output) == (0, True)
+    assert (done.exit_code, "known, met in 1 case: While recording" in done.output) == (0, True)
 
 
 class NarrowMemory(adapters.Opaque):

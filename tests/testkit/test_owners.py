@@ -68,7 +68,7 @@ def test_an_endpoint_that_claims_every_prompt_is_a_finding(check):
             return len(self.body["prompt"]) - 1
 
     done = check(Boastful)
-    assert (done.exit_code, "wrong reuse" in done.output) == (1, True)
+    assert (done.exit_code, "Wrong reuse" in done.output) == (1, True)
 
 
 @pytest.mark.parametrize("status", [401, 403])
@@ -141,7 +141,7 @@ def test_an_endpoint_that_ignores_salts_lacks_a_feature(check):
         def may_reuse(self):
             return True
 
-    done = check(Unsalted)
+    done = check(Unsalted, "--verbose")
     assert (done.exit_code, "the server ignores cache_salt" in done.output) == (0, True)
 
 

@@ -129,7 +129,7 @@ def test_a_finding_is_reported_and_once_known_the_rest_of_its_case_is_checked(co
     assert "wrong reuse" in Path("report.xml").read_text(encoding="utf-8")
     assert json.loads(Path("report.json").read_text(encoding="utf-8"))["findings"][0]["kind"] == "wrong reuse"
     second = command(f"{run} --known known.toml")
-    assert (second.exit_code, "known, met in" in second.output) == (0, True)
+    assert (second.exit_code, "met 1 known finding" in second.output) == (0, True)
 
 
 def refusing(words):

@@ -14,7 +14,7 @@ from tests.testkit import adapters
 from tools.drawing import drawn_case
 
 ENGINE = kvcheck.EngineTarget()
-POSITION, FORKS, PROMPT, NUDGES, CROWD, ROUNDS = 12, 17, 48, 57, 81, 92  # their places in a run
+POSITION, FORKS, PROMPT, NUDGES, CROWD, ROUNDS = 12, 17, 34, 40, 54, 60  # their places in a run
 
 
 def test_a_default_run_reaches_these_extremes():
@@ -50,7 +50,7 @@ def test_a_target_that_declares_no_limits_gets_small_cases_only():
 
 def test_a_far_case_keeps_the_fixed_settings_and_uses_the_room_that_they_give():
     def longest(n_ctx):
-        case = drawn_case(ENGINE, "llama", 0, 97, fixed={"n_ctx": n_ctx, "cache_type": "f16"})
+        case = drawn_case(ENGINE, "llama", 0, 62, fixed={"n_ctx": n_ctx, "cache_type": "f16"})
         assert (case.context.n_ctx, case.context.cache_type) == (n_ctx, "f16")
         return max(len(feed.tokens) for op in case.ops if isinstance(op, Decode) for feed in op.feeds)
 

@@ -12,6 +12,9 @@ import kvcheck
 from kvcheck import EngineTarget, Refused
 from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
+from kvcheck.search.loop import Search
+from kvcheck.search.options import SearchOptions, Stage
+from kvcheck.workers.pool import Pool
 from tests.testkit import adapters
 from tools import catalogue
 from tools.faults.planting import read_faults
@@ -203,3 +206,14 @@ def test_the_end_of_the_time_stops_a_case_and_reports_what_is_unshrunk(command, 
     done = command(f"run llama --target {__name__}:Slow --time 1 --stages drawn --jobs 1 --timeout 600")
     assert (done.exit_code, "The run ended before it was shrunk and replayed." in done.stdout) == (1, True)
     assert list(Path("kvcheck-findings").glob("*/issue.md"))
+
+
+def test_a_run_goes_on_in_the_middle_of_its_short_cases():
+    whole, result = kvcheck.find_faults(Few(), "llama", quick=True), kvcheck.Result("llama")
+    for n_tours in (2, None):
+        with Pool(Few()) as pool:
+            search = Search(pool, Recipe("llama"), SearchOptions(stages=(Stage.SHORT,)), result=result.resumed())
+            assert [*itertools.islice(search.steps(), n_tours)]
+        result = search.result
+        assert result.is_cut_short == bool(n_tours)
+    assert (result.short, result.tally.n_ops) == (whole.short, whole.tally.n_ops)

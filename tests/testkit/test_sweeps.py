@@ -91,7 +91,7 @@ def test_a_folder_of_models_has_a_row_for_each_file(command):
 
 
 def test_a_killed_run_goes_on_to_the_same_results(command, tmp_path):
-    line = f"run llama mamba2 {TWO_FAULTS} --length 8 --out {tmp_path / 'out'}"
+    line = f"run llama mamba2 {TWO_FAULTS} --length 8 --stages drawn --out {tmp_path / 'out'}"
     with subprocess.Popen([sys.executable, "-m", "kvcheck", *line.split(), "--time", "100"], cwd=ROOT) as run:
         while not (saved := list(tmp_path.glob("out/progress-*.json"))):
             assert run.poll() is None
@@ -135,7 +135,7 @@ def test_a_merged_report_keeps_each_fault_once_with_its_pictures(command):
 
 def test_a_report_of_the_first_format_merges(command):
     done = command(f"merge {ROOT / 'tests/samples/report-format-1.json'} --html r.html")
-    assert (done.exit_code, "wrong shape" in done.stdout) == (1, True)
+    assert (done.exit_code, "Wrong shape" in done.stdout) == (1, True)
 
 
 @pytest.fixture

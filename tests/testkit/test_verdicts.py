@@ -64,18 +64,21 @@ def test_a_replay_with_a_step_that_was_not_sent_is_inconclusive(command):
 def test_every_report_names_the_version_the_oracle_and_what_was_never_tried(command):
     done = command(
         f"run llama --examples 2 --in-process --target {ADAPTERS}:Quirky --json r.json --junit r.xml --html r.html"
+        " --verbose"
     )
     for text in (done.output, Path("r.xml").read_text(), Path("r.html").read_text()):
         assert all(
             words in text for words in ("faulty 1.0", "judged by the exact oracle", "never tried: seq_cp, n_ctx=")
         )
-    assert done.output.splitlines()[-1] == "quirks avoided (--strict tries them): a copy spoils it"
+    assert "quirks avoided (--strict tries them): a copy spoils it" in done.output.splitlines()
     untried = json.loads(Path("r.json").read_text())["results"][0]["untried"]
     assert ("seq_cp" in untried, "decode" in untried) == (True, False)
 
 
 def test_a_failed_row_shows_the_failure_and_a_finding_how_often_it_replays(command):
-    output = command(f"run llama --examples 12 --in-process --target {ADAPTERS}:DivideDoesNothingRight").output
+    output = command(
+        f"run llama --examples 12 --in-process --verbose --target {ADAPTERS}:DivideDoesNothingRight"
+    ).output
     assert "5.0e-01 / " in next(line for line in output.splitlines() if "  failed" in line)
     assert "It failed in 5 of 5 replays." in output
 
@@ -84,7 +87,7 @@ def test_a_crash_that_does_not_come_again_is_flaky(command, tmp_path, monkeypatc
     monkeypatch.setenv("CRASH_NOTE", str(note := tmp_path / "crashed"))
     line = f"run llama --examples 5 --target {ADAPTERS}:CrashesWhenTired"
     done = command(f"{line} --write-known known.toml")
-    assert (done.exit_code, "flaky crash" in done.output, "failed in 0 of 5 replays" in done.output) == (1, True, True)
+    assert (done.exit_code, "Flaky crash" in done.output, "failed in 0 of 5 replays" in done.output) == (1, True, True)
     note.unlink()
     assert command(f"{line} --known known.toml").exit_code == 0
 

@@ -23,6 +23,7 @@ _ORACLES = {
 
 def describe_briefly(report: Report) -> list[str]:
     lines = [textwrap.shorten(describe_subject(report), WIDTH)]
+    lines += ["The run was interrupted. These are the results so far."] if report.interrupted else []
     if checked := [result for result in report.searched if result.n_unopened < result.n_cases]:
         lines += _wrapped([f"Checked {in_words([result.name for result in checked])}:"], indent="")
     lines += _wrapped([*describe_stages(report), *_evidence(report, checked), *_excuses(report)])

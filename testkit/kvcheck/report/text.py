@@ -74,7 +74,13 @@ def describe_citation(finding: Finding) -> str:
 
 def describe_failure(finding: Finding) -> str:
     failure = finding.failure
-    lines = [sentence(finding), f"On {describe_setup(finding.case)}:", *drawn_steps(finding), failure.message]
+    kind = f"flaky {failure.kind}" if finding.flaky else failure.kind
+    lines = [
+        sentence(finding),
+        f"{kind.capitalize()} on {describe_setup(finding.case)}:",
+        *drawn_steps(finding),
+        failure.message,
+    ]
     lines += [failure.explanation, describe_citation(finding)]
     lines += [*(f"    {line}" for line in failure.details.splitlines()[-_MOST_DETAILS:])]
     return "\n".join(filter(None, (*lines, describe_replays(finding))))
