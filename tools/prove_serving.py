@@ -37,7 +37,9 @@ def failing_arch(target, archs, seed):
     for arch, index in itertools.product(archs, range(target.examples)):
         if kvcheck.run_case(target, drawn_case(target, arch, seed, index)).failure:
             return arch
-    return None
+    return next(
+        (arch for arch in archs if kvcheck.find_faults(target, arch, quick=True, max_findings=1).findings), None
+    )
 
 
 def shrunk(target, arch, seed):

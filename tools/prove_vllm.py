@@ -202,6 +202,47 @@ def images_are_never_released(real, *arguments):
     pass
 
 
+@fault("S13", "v1.core.kv_cache_coordinator.UnitaryKVCacheCoordinator.find_longest_cache_hit")
+def hit_stops_a_block_early(real, self, hashes, most, *more, **keywords):
+    return real(self, hashes[:-1], most, *more, **keywords)
+
+
+@fault("S13", f"{KEYS}.generate_block_hash_extra_keys")
+def key_has_the_requests_id(real, request, start, *more):
+    keys, *rest = real(request, start, *more)
+    return (*(keys or ()), request.request_id) if start >= 16 else keys, *rest
+
+
+@fault("S13", "v1.core.kv_cache_coordinator.KVCacheCoordinator.cache_blocks")
+def blocks_of_the_answer_are_not_filed(real, self, request, n):
+    return real(self, request, min(n, request.num_prompt_tokens))
+
+
+@fault("S13", f"{CACHE}.free")
+def last_block_loses_its_entry_when_freed(real, self, request):
+    filed = [block for block in self.get_blocks(request.request_id).blocks[0] if block.block_hash is not None]
+    real(self, request)
+    for block in filed[-1:]:
+        self.block_pool._maybe_evict_cached_block(block)
+
+
+@fault("S13", f"{WINDOW}.find_longest_cache_hit")
+def window_asks_for_twice_its_size(real, manager_config, **keywords):
+    params = dataclasses.replace(manager_config.params, sliding_window=2 * manager_config.params.sliding_window + 1)
+    return real(manager_config=dataclasses.replace(manager_config, params=params), **keywords)
+
+
+@fault("S13", f"{MAMBA}.find_longest_cache_hit")
+def states_are_looked_for_a_block_early(real, **keywords):
+    return real(**keywords | {"max_length": max(keywords["max_length"] - keywords["block_size"], 0)})
+
+
+@fault("S13", f"{OFFLOAD}.get_num_new_matched_tokens")
+def host_is_not_asked(real, self, *arguments, **keywords):
+    real(self, *arguments, **keywords)
+    return 0, False
+
+
 @contextlib.contextmanager
 def planted(name):
     release.load()

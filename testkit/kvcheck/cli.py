@@ -135,6 +135,27 @@ def replay(
 
 
 @app.command()
+def reuse(
+    arch: Annotated[str | None, Argument(metavar="[ARCH]", help="From `kvcheck list`.  [default: gemma3]")] = None,
+    target: Annotated[list[str] | None, Option(metavar="NAME", help="A server from `kvcheck targets`.")] = None,
+    arguments: With = None,
+    backend: Backend = None,
+    lib: Lib = None,
+    url: Url = None,
+    model: ModelPath = None,
+    like: Annotated[
+        Path | None, Option(metavar="FILE", help="A tiny model like this one, with its real window.")
+    ] = None,
+    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the server.")] = None,
+    time: Annotated[float, Option(metavar="SECONDS", min=0.001, help="When to stop trying options.")] = 50,
+    timeout: Timeout = 60,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Draw each request's reused tokens as a bar.")] = None,
+) -> None:
+    """Play real conversations to a server, show how much of each it reuses, and name the options that help."""
+    _call("reuse", locals())
+
+
+@app.command()
 def merge(
     paths: Annotated[list[Path], Argument(metavar="REPORT.json...")],
     json: Json = None,

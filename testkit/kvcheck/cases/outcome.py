@@ -21,6 +21,7 @@ class Kind(str):
     expected    What should have happened, for an issue's text.
     assertion   Python that ends a server's reproducer. It has `client`, and the `failure` in its placeholders.
     signs       A reproducer has shown the failure if it fails, and prints one of these.
+    for_control What a reproducer asserts of a case without the trigger, given that case's outcome.
     gist        The words that tell two faults of this kind apart, if any do.
     is_silent   Whether the memory just holds the wrong thing. One such fault can show as any of these kinds.
     is_fatal    Whether it ends the process, and so leaves no record of the case.
@@ -36,11 +37,12 @@ class Kind(str):
         assertion: str = "",
         signs: Callable[["Failure"], Sequence[str]] = lambda failure: ("FAULT", "AssertionError"),
         gist: Callable[["Failure"], str] = lambda failure: "",
+        for_control: Callable[["Failure", "Outcome"], "Failure"] = lambda failure, outcome: failure,
         is_silent: bool = False,
         is_fatal: bool = False,
         has_program: bool = True,
     ) -> None:
-        self.effect = effect or f"fails with {name}"
+        self.effect, self.for_control = effect or f"fails with {name}", for_control
         self.expected, self.assertion, self.signs, self.gist = expected, assertion, signs, gist
         self.is_silent, self.is_fatal, self.has_program = is_silent, is_fatal, has_program
 
@@ -104,7 +106,7 @@ class Failure:
     request: str | None = None
     """For a server: the request that got the wrong answer."""
     allowed: float = 0
-    """How far the row, or a logprob of that request, may be off; or how many tokens the request may reuse."""
+    """How far the row, or a logprob of that request, may be off; or how many tokens the request may or must reuse."""
     error: float | None = None
     """For a wrong row or logprob: how far it is off."""
     cause: Cause | None = None
@@ -195,6 +197,12 @@ class Served(NamedTuple):
     n_generated: int
     ended_at: int | None
     """The index of the step."""
+    is_plain: bool = False
+    """Whether it is one of the case's own, and ran alone and to its end."""
+    n_ideal: int = 0
+    """How many tokens a perfect cache would have reused."""
+    source: str = ""
+    """The request that it would have taken them from."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from kvcheck.oracle.contract import Ruling
 from kvcheck.oracle.history import Entry, History
 from kvcheck.protocols.client import Answer
 from kvcheck.protocols.memory import Capabilities
+from kvcheck.protocols.promises import Event
 from kvcheck.protocols.serving import Features
 from kvengine import Refused
 from kvengine.ext import Window
@@ -41,6 +42,8 @@ class Reply:
     answers: Collection[Answer]
     """All of the case's so far, this one included."""
     features: Features
+    events: Sequence[Event] = ()
+    """The requests and actions so far, in order. Empty for a probe and a control, whose past is not all their own."""
 
     @property
     def fits(self) -> bool:

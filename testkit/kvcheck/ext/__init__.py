@@ -21,6 +21,7 @@ from kvcheck.protocols.client import N_TOP, Answer, Breach, Client, Denied, comm
 from kvcheck.protocols.declarations import Declarations, version_of
 from kvcheck.protocols.driver import batch_of, follow_up
 from kvcheck.protocols.fingerprints import STOP, UNWRITTEN, Completion, Slot, Slots
+from kvcheck.protocols.promises import Promise, Source
 from kvcheck.protocols.serving import Options
 from kvcheck.protocols.serving_setup import options_of
 
@@ -40,12 +41,14 @@ __all__ = [
     "LaunchedEndpoint",
     "Operation",
     "Options",
+    "Promise",
     "Reproducer",
     "RightRow",
     "ServedModel",
     "Shift",
     "Slot",
     "Slots",
+    "Source",
     "Streams",
     "Transcript",
     "additions",

@@ -1,7 +1,9 @@
 """A finding: a shrunk failure, and its pattern."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Failure, Outcome
@@ -50,6 +52,8 @@ class Finding:
     rates: tuple[int, int, int] | None = None
     """For one that races: its failures in the new build and in the baseline, and the number of runs on each."""
     catalogued: Citation | None = None
+    cure: Mapping[str, Any] = field(default_factory=dict)
+    """For a lost hit: an option with which it is not lost."""
 
     @property
     def flaky(self) -> bool:

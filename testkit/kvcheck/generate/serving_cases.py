@@ -8,27 +8,46 @@ from typing import Any
 from kvcheck.cases.case import Case, ServerOptions
 from kvcheck.cases.requests import ServingOp
 from kvcheck.generate.choices import Choices
+from kvcheck.generate.conversations import CONVERSATIONS, Sizes, with_room
 from kvcheck.generate.far_models import far_hparams, is_too_dear
 from kvcheck.generate.far_traffic import TURNS, Openings
 from kvcheck.generate.prompts import Traffic
 from kvcheck.generate.recipe import Recipe
+from kvcheck.generate.serving_forms import Conversation
 from kvcheck.models.building import hparam_draws
 from kvcheck.protocols.serving import FarReaching, ServingTarget
 from kvcheck.protocols.serving_setup import blank_case, options_of
 from kvengine import ModelError
 
 SHALLOW = {"n_layer": 1}
+_MOST_WHERE_DEAR = 200
 
 
 def draw_serving_case(target: ServingTarget, recipe: Recipe, choices: Choices) -> Case:
     blank = replace(blank_case(target, recipe.arch, recipe.fixed), strict=recipe.strict, self_replay=recipe.self_replay)
     if far := _far_case(target, blank, choices):
         return far
+    if choices.turn() % 3 == 1:
+        return _conversation_case(target, blank, choices)
     case = _with_options(target, _with_model(target, blank, choices), {}, choices)
     traffic = Traffic(model := case.build_model(), target.features(model, options_of(target, case)), choices)
     ops: list[ServingOp] = []
     choices.repeat(recipe.length, lambda each: ops.extend(traffic.move(each)))
     return replace(case, ops=tuple(ops))
+
+
+def _conversation_case(target: ServingTarget, blank: Case, choices: Choices) -> Case:
+    """Half of them leave the server its default options. Most have room to spare, so that nothing is evicted."""
+    case = blank if choices.one_in(2) else _with_options(target, blank, {}, choices)
+    sizes = Sizes(choices.pick((5, 24, 24, 80, 80, 150, 600)), choices.pick((2, 5, 12, 40)), choices.pick((1, 3, 9)))
+    model = case.build_model()
+    if is_too_dear(sizes.longest, model, blank.self_replay):
+        sizes = sizes.within(_MOST_WHERE_DEAR)
+    case = with_room(target, case, choices.pick((1, 4, 4)) * sizes.longest, blank.context.changed())
+    talk = Conversation(target.features(model, options_of(target, case)), model.n_vocab, choices.below(10_000))
+    for _ in range(1 if sizes.longest > _MOST_WHERE_DEAR else 2):
+        choices.pick([*CONVERSATIONS.values()])(talk, sizes.within(talk.features.capacity))
+    return replace(case, ops=tuple(talk.ops))
 
 
 def _far_case(target: ServingTarget, blank: Case, choices: Choices) -> Case | None:

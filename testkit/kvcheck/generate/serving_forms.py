@@ -13,14 +13,15 @@ _ASCII = 127
 
 
 class Conversation:
-    """The requests of one tour."""
+    """Requests, as they are written down."""
 
-    def __init__(self, features: Features, n_vocab: int) -> None:
+    def __init__(self, features: Features, n_vocab: int, first: int = 0) -> None:
+        """With another `first`, it has other tokens."""
         self.features = features
         self.ops: list[ServingOp] = []
         self.prompt = self.answered = Prompt(())
         """The latest request's prompt, and that with its answer."""
-        self._ids, self._counter, self._n_vocab = request_ids(), itertools.count(), min(n_vocab, _ASCII)
+        self._ids, self._counter, self._n_vocab = request_ids(), itertools.count(first), min(n_vocab, _ASCII)
 
     def new(self, n: int) -> tuple[int, ...]:
         """Tokens. No two runs of them begin alike."""

@@ -65,6 +65,8 @@ class Update:
     """Whether the model chose its stop token, on a server that cannot be told to go on."""
     postponed: bool = False
     """Whether the server was busy, and the request has been sent again."""
+    computed: int | None = None
+    """How many of the prompt's tokens were computed, if the server says, and has not had to preempt the request."""
 
 
 class Server(Protocol):
@@ -118,9 +120,12 @@ class Answer:
     completions: list[list[Token]]
     n_open: int
     reused: int | None = None
+    computed: int | None = None
     refusal: str | None = None
     aborted: bool = False
     stopped: bool = False
+    outlasted: bool = False
+    """Whether it was open at some action of the server's."""
     alongside: list["Answer"] = field(default_factory=list)
     """The requests that were open at some time when it was."""
 
@@ -190,6 +195,8 @@ class Client:
         answer.completions[update.index] += update.tokens
         if update.reused is not None:
             answer.reused = max(answer.reused or 0, update.reused)
+        if update.computed is not None:
+            answer.computed = update.computed
         answer.refusal = answer.refusal or update.refusal
         answer.stopped |= update.stopped
         overran = len(answer.completions[update.index]) > answer.query.max_tokens

@@ -9,6 +9,7 @@ from kvcheck.cases.requests import Action, Request
 from kvcheck.models.protocol import AnyModel
 from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.protocols.client import Server
+from kvcheck.protocols.promises import Promise
 
 Options = Mapping[str, Any]
 Text = tuple[int, ...]
@@ -35,6 +36,10 @@ class Features:
     """What it can show. Hits are counted from its updates, and the others by its `counts`."""
     fresh: bool = True
     """Whether its cache is empty at the start, so that it can reuse only what the case sends."""
+    promises: Sequence[Promise] = ()
+    """What it is sure to reuse. Without any, only a baseline can show that a hit was lost."""
+    levers: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Values of its options with which it may reuse more. They are tried on a lost hit, and by `kvcheck reuse`."""
     shifts: bool = False
     """Whether it moves cached tokens to other positions, and so may reuse more than a common prefix."""
     visible: Callable[[Text], Text] = tuple

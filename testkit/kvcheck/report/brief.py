@@ -8,7 +8,7 @@ from kvcheck.checks import CHECKS
 from kvcheck.oracle.choice import OracleKind
 from kvcheck.report.contents import Report
 from kvcheck.report.scope import describe_limits, describe_stages, describe_stale_entries, describe_subject
-from kvcheck.report.text import describe_in_a_line
+from kvcheck.report.text import describe_in_a_line, heading_of
 from kvcheck.report.wording import counted, in_words
 from kvcheck.search.results import Fate, Result
 
@@ -28,7 +28,8 @@ def describe_briefly(report: Report) -> list[str]:
         lines += _wrapped([f"Checked {in_words([result.name for result in checked])}:"], indent="")
     lines += _wrapped([*describe_stages(report), *_evidence(report, checked), *_excuses(report)])
     notes = [*describe_stale_entries(report)]
-    notes += [f"Fixed: {describe_in_a_line(fault.finding)}" for fault in report.comparison["fixed"]]
+    fixed = [fault.finding for fault in report.comparison["fixed"]]
+    notes += [f"{heading_of('fixed', finding)}: {describe_in_a_line(finding)}" for finding in fixed]
     limits = _wrapped(describe_limits(report))
     rest = [*(["Not checked:", *limits] if limits else []), *_wrapped(notes, indent="")]
     if len(lines) + len(rest) <= _MOST_LINES:

@@ -25,7 +25,7 @@ from kvcheck.search.results import Result, Verdict
 _MOST_COLUMNS = 48
 _THIN = "thin"
 _COMPARED = {
-    "fixed": "Fixed: only the baseline fails",
+    "fixed": "Fixed: only the baseline fails, or it reuses less",
     "old": "Old: the baseline fails too",
     "unclear": "Too rare to say whether the baseline has them",
 }
@@ -55,17 +55,23 @@ tr.fails { background: #d1242f18 }
 """
 
 
-def as_html(report: Report) -> str:
-    subject, *notes = (*describe_scope(report), *describe_known(report))
-    name, faults = escape(f"kvcheck: {report.target} {report.version}"), report.faults
-    findings = "".join(_finding(number, fault, report) for number, fault in enumerate(faults, 1))
+def page(title: str, body: str, style: str = "") -> str:
+    """`body` is HTML."""
     return printable(
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>{name}</title><style>{_STYLE}</style>\n<h1>kvcheck: {escape(subject)}</h1>"
-        f"{_top(report)}{_matrix(report, faults)}{findings}"
+        f"<title>{escape(title)}</title><style>{_STYLE}{style}</style>\n{body}</html>\n"
+    )
+
+
+def as_html(report: Report) -> str:
+    (subject, *notes), faults = (*describe_scope(report), *describe_known(report)), report.faults
+    findings = "".join(_finding(number, fault, report) for number, fault in enumerate(faults, 1))
+    return page(
+        f"kvcheck: {report.target} {report.version}",
+        f"<h1>kvcheck: {escape(subject)}</h1>{_top(report)}{_matrix(report, faults)}{findings}"
         f"{_comparison(report)}<h2>What was checked</h2>{_summary(report)}{_list(notes)}\n"
         f"<h2>How often each state was reached</h2>{_reached(report)}"
-        f"{''.join(f'<p>{escape(line)}</p>' for line in describe_quirks(report))}</html>\n"
+        f"{''.join(f'<p>{escape(line)}</p>' for line in describe_quirks(report))}",
     )
 
 

@@ -194,6 +194,8 @@ def _limit_remarks(result: Result) -> Iterator[str]:
         yield f"up to {math.ceil(10 * share) * 10}% of the tokens were not judged, as {why.most_common(1)[0][0]}"
     if not result.checks[Occasion("window")]:
         yield from (f"the window was not checked: {each.obstacle}" for each in +result.checks if each.check == "window")
+    if not result.checks[Occasion("hits")] and not is_replay and result.essential:
+        yield "no request was promised a hit, so only a baseline could have shown a lost one"
     for name, length in () if is_replay else result.thresholds.items():
         if result.tally.extremes.length <= length:
             yield f"{name} never acted, and so was not checked: no sequence had more than {length:,} tokens"

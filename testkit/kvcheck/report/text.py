@@ -7,13 +7,14 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.compact import repeats
 from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.cases.picture import Picture
+from kvcheck.checks.hits import LOST_HIT
 from kvcheck.findings.finding import Finding
 from kvcheck.report.contents import Commands, Fault, Report
 from kvcheck.report.scope import describe_known, describe_scope
 from kvcheck.report.wording import in_words, sentence
 from kvcheck.search.results import Result, Verdict
 
-COMPARED = {"fixed": "Fixed", "old": "Also in the baseline", "unclear": "Perhaps in the baseline"}
+_COMPARED = {"fixed": "Fixed", "old": "Also in the baseline", "unclear": "Perhaps in the baseline"}
 _WIDEST = 64
 _MOST_DETAILS = 24
 """Lines of a traceback or of stderr. The finding's folder has them all."""
@@ -126,13 +127,19 @@ def describe_comparison(report: Report) -> Iterator[str]:
     """A line for each fault that is not new."""
     for name, faults in report.comparison.items():
         for fault in faults:
-            yield f"{COMPARED[name]}, on {in_words(fault.places)}: {describe_in_a_line(fault.finding)}"
+            yield f"{heading_of(name, fault.finding)}, on {in_words(fault.places)}: {describe_in_a_line(fault.finding)}"
+
+
+def heading_of(comparison: str, finding: Finding) -> str:
+    return "A gain in reuse" if comparison == "fixed" and finding.failure.kind is LOST_HIT else _COMPARED[comparison]
 
 
 def describe_in_a_line(finding: Finding) -> str:
     words = [sentence(finding)]
     if finding.catalogued:
         words = [f"{finding.catalogued.title} ({finding.catalogued.name})."]
+    elif finding.failure.kind is LOST_HIT:
+        words.append(finding.failure.explanation)
     elif message := finding.pattern.message.rpartition(": ")[2].replace("*", "…"):
         words.append(f"({message})")
     if finding.carried_to:
@@ -179,6 +186,8 @@ def describe_replay(report: Report, case: Case, outcome: Outcome) -> str:
     if not lines:
         lines = [describe_setup(case), *describe_steps(outcome), outcome.failure.message if outcome.failure else ""]
     lines += [*describe_comparison(report), *describe_known(report), *describe_scope(report)]
+    own = [each for each in outcome.served if each.is_plain]
+    lines += [f"reused: {', '.join(f'{each.reused} of {each.n_prompt} by {each.id}' for each in own)}"] if own else []
     if result.verdict is Verdict.PASSED:
         lines += [f"passed: {result.tally.n_ops} operations with the probes; error / tolerance {worst_error(result)}"]
     return "\n".join(filter(None, lines))

@@ -21,6 +21,7 @@ from kvcheck.explain.answers import explain_token
 from kvcheck.oracle.choice import exact_model
 from kvcheck.oracle.tolerance import TRAINED
 from kvcheck.protocols.client import PATIENCE, READS, Answer, Client, Declined
+from kvcheck.protocols.promises import Event, ideal, is_plain
 from kvcheck.protocols.serving import Features, ServingTarget
 from kvcheck.protocols.serving_setup import options_of
 from kvcheck.running.guard import Watcher, aside, guarded, unwatched
@@ -51,6 +52,8 @@ class ServingTrial(Trial):
         self._made: set[str | None] = set()
         self._answers: dict[str, Answer] = {}
         """The case's own: a judge may send more."""
+        self._events: list[Event] = []
+        """The case's own requests and actions, unless it is a control."""
         self._ended: dict[str, int] = {}
         """The step at which each did."""
         self._most_open = 0
@@ -77,7 +80,7 @@ class ServingTrial(Trial):
             failure = failed.failure
         except Unsupported as reason:
             return Outcome(unsupported=str(reason))
-        served = tuple(_summary(answer, self._ended.get(id)) for id, answer in self._answers.items())
+        served = tuple(map(self._summary, self._answers.values()))
         judged = [each for each in served if each.id in self._judged or self._features.as_worker]
         counts.update({REQUESTS: len(served), HITS: sum(bool(each.reused) for each in judged)})
         rare = rare_states(self._answers.values(), self._features, self._model.memory_spec)
@@ -187,6 +190,7 @@ class ServingTrial(Trial):
         for answer in [each for id, each in self._answers.items() if not each.n_open and id not in self._ended]:
             self._ended[answer.query.id] = len(self.steps) - 1
             reply = Reply(answer=answer, answers=self._answers.values(), features=self._features)
+            reply = replace(reply, events=self._events if answer in self._events else ())
             for check in self.checks:
                 check.on_reply(reply)
             if not (self._judge and self._judge.disturbs):
@@ -206,9 +210,28 @@ class ServingTrial(Trial):
         finally:
             if isinstance(op, Request) and op.id in self._client.answers:
                 self._answers[op.id] = self._client.answers[op.id]
+        self._note(op)
         self._made.add(op.makes())
         self._most_open = max(self._most_open, sum(answer.n_open for answer in self._answers.values()))
         return Status.ACCEPTED, ""
+
+    def _note(self, op: Operation) -> None:
+        if isinstance(op, Action):
+            for answer in self._answers.values():
+                answer.outlasted |= bool(answer.n_open)
+        if isinstance(op, Action | Request) and not self.steps[-1].probe and not self.case.control:
+            self._events.append(op if isinstance(op, Action) else self._answers[op.id])
+
+    def _summary(self, answer: Answer) -> Served:
+        query = answer.query
+        served = Served(
+            query.id, len(query.prompt), answer.reused, len(answer.completions[0]), self._ended.get(query.id)
+        )
+        if answer not in self._events:
+            return served
+        served = served._replace(is_plain=is_plain(answer) and answer.reused is not None)
+        source = ideal(query, self._events[: self._events.index(answer)])
+        return served._replace(n_ideal=source.n_shared, source=source.earlier.query.id) if source else served
 
     def _objection(self, op: Operation) -> str | None:
         if isinstance(op, Request) and max(op.prompt, default=0) >= self._model.n_vocab:
@@ -260,7 +283,3 @@ class ServingTrial(Trial):
 class _UpToTheCeiling(ServingTrial):
     def noise(self) -> float:
         return math.inf
-
-
-def _summary(answer: Answer, ended_at: int | None) -> Served:
-    return Served(answer.query.id, len(answer.query.prompt), answer.reused, len(answer.completions[0]), ended_at)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Cause, Failure, Outcome, Status
+from kvcheck.checks.hits import can_lose_a_hit, with_lost_hits
 from kvcheck.checks.support import LOST_SUPPORT
 from kvcheck.errors import UsageError
 from kvcheck.findings.finding import Finding, Standing
@@ -83,7 +84,9 @@ class Baseline:
         return other
 
     def with_losses(self, case: Case, outcome: Outcome) -> Outcome:
-        """What the new build cannot run is a failure, if the baseline passes it."""
+        """What the new build cannot run is a failure, if the baseline passes it. So is a hit that it has lost."""
+        if not outcome.failure and can_lose_a_hit(outcome):
+            outcome = with_lost_hits(outcome, self.beside(case, outcome))
         unsent = [
             i
             for i, step in enumerate(outcome.steps)

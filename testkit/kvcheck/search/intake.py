@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome, Status
+from kvcheck.checks.hits import with_lost_hits
 from kvcheck.checks.returns import HANG
 from kvcheck.findings.known import Known
 from kvcheck.levels import level_of
@@ -83,7 +84,7 @@ class Intake:
 
     def look_for_a_fix(self, case: Case, outcome: Outcome, *, as_it_is: bool) -> None:
         if self.baseline and self._fixes and not outcome.failure:
-            other = self.baseline.beside(case, outcome)
+            other = with_lost_hits(self.baseline.beside(case, outcome), outcome)
             if other.failure and not outcome.unsupported:
                 self._fixes.note_fix(suited(case, self.baseline.pool.target), other, as_it_is=as_it_is)
 

@@ -28,7 +28,7 @@ def without_the_trigger(finding: Finding, pool: Pool) -> tuple[Case, Outcome] | 
             ids = [each.id for each in outcome.served]
             if failure.request and failure.request not in ids:
                 failure = replace(failure, request=ids[0])
-            return case, replace(outcome, failure=failure)
+            return case, replace(outcome, failure=failure.kind.for_control(failure, outcome))
     return None
 
 
@@ -45,6 +45,8 @@ def _before_the_probes(case: Case, outcome: Outcome) -> Outcome:
 
 def _neighbours(finding: Finding, pool: Pool) -> Iterator[Case]:
     case = finding.case
+    if finding.cure:
+        yield level_of(pool.target).with_settings(pool.target, case, finding.cure)
     yield finding.pattern.avoided(case)
     yield from (spliced(case, i, i + 1) for i in range(min(len(case.ops), _MOST_REMOVALS)))
     usual = replace(case, context=type(case.context)())

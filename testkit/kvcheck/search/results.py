@@ -91,8 +91,8 @@ class ShortCases:
 
     def __add__(self, other: "ShortCases") -> "ShortCases":
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        forms = {name: [*dict.fromkeys(sums[name])] for name in ("forms", "paired_forms")}
-        return ShortCases(**sums | forms | {"n_setups": max(self.n_setups, other.n_setups)})
+        sums |= {name: [*dict.fromkeys(sums[name])] for name in ("forms", "paired_forms")}
+        return replace(ShortCases(**sums), n_setups=max(self.n_setups, other.n_setups))
 
     def count(self, legs: Iterable[Sequence[str]]) -> None:
         for leg in legs:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Cause, Outcome
+from kvcheck.checks.hits import LOST_HIT
 from kvcheck.checks.logits import WRONG_LOGITS
 from kvcheck.checks.returns import HANG
 from kvcheck.errors import UsageError
@@ -17,6 +18,7 @@ from kvcheck.findings.patterns import Pattern, are_silent, labels
 from kvcheck.levels import level_of
 from kvcheck.oracle.choice import OracleKind
 from kvcheck.search.baseline import Baseline
+from kvcheck.search.cures import with_cure
 from kvcheck.search.options import Stage
 from kvcheck.search.results import Result
 from kvcheck.search.shrinking import is_valid, shrink
@@ -217,6 +219,8 @@ class Triage:
         n = 1 if finding.failure.kind is HANG else N_REPLAYS  # each hang takes a whole time-out
         replays = sum(run(case).failure is not None for _ in range(n)), n
         finding = replace(finding, replays=replays, pictures=(*self._level.pictures(case, outcome),))
+        if finding.failure.kind is LOST_HIT:
+            finding = with_cure(finding, self._pool)
         return self._baseline.settled(finding, self._pool, run) if self._baseline else finding
 
     def _from_the_catalogue(self, case: Case, outcome: Outcome) -> Finding | None:

@@ -1,6 +1,7 @@
 """An endpoint as a target. kvcheck neither starts nor stops it, and sends nothing anywhere else."""
 
 import contextlib
+import functools
 import http.client
 import json
 import urllib.parse
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from kvcheck import AnyModel, Arithmetic, Case, Features, Outcome, Stuck, Unsupported, UsageError
-from kvcheck.ext import Answer, Client, Denied, Endpoint, Options, Reproducer, ServedModel, options_of
+from kvcheck.ext import Answer, Client, Denied, Endpoint, Options, Promise, Reproducer, ServedModel, Source, options_of
 from kvengine.ext import unknown
 
 _BROKEN = (OSError, Stuck, http.client.HTTPException)
+_WEAKEST_SLACK = 68
+"""The most that any server with a target computes again of the previous prompt, under its default options."""
 _OPTIONAL = ("cache_prompt", "cache_salt", "return_tokens_as_token_ids", "return_token_ids", "ignore_eos", "grammar")
 """The fields of a request that only some servers know."""
 
@@ -42,8 +45,9 @@ class OpenAiTarget:
         self._offers: dict[str, _Offer] = {}
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
-        """Nothing is drawn. They say what the server was started with."""
-        return {"n_ctx": (96,), "block_size": (16,), "cache_type": ("f16",)}
+        """Nothing is drawn. They say what the server was started with, and what it promises to reuse."""
+        promise = {"reuse_slack": (_WEAKEST_SLACK,), "reuses_prefixes": (False,)}
+        return {"n_ctx": (96,), "block_size": (16,), "cache_type": ("f16",), **promise}
 
     def features(self, model: AnyModel, options: Options) -> Features:
         can_leave_out = self._offer(model, options).can_leave_its_cache_out
@@ -53,6 +57,7 @@ class OpenAiTarget:
             untried=() if can_leave_out else ("a request without the cache (the server ignores cache_salt)",),
             edges=(options["block_size"],),
             fresh=False,
+            promises=[Promise("it goes on from the previous request", functools.partial(_promised, options))],
             arithmetic=Arithmetic(options["cache_type"], f32_angles=True),
         )
 
@@ -98,6 +103,15 @@ class _Remote(Endpoint):
     def close(self) -> None:
         super().close()
         _list_models(self._url, f"the server at {self._url} is gone, and its own log may say why")
+
+
+def _promised(options: Options, source: Source) -> int:
+    """Nothing is promised past an aborted request, which the server may still be computing."""
+    if source.since or any(each.aborted for each in source.all_requests[-2:]):
+        return 0
+    if options["reuses_prefixes"]:
+        return source.n_shared - int(options["reuse_slack"])
+    return source.n_prompt - int(options["reuse_slack"]) if source.has_the_prompt else 0
 
 
 def _find_offer(url: str, name: str, prompt: Sequence[int]) -> _Offer:

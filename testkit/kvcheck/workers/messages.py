@@ -17,6 +17,7 @@ from kvcheck.protocols.declarations import Reproducing, version_of
 from kvcheck.protocols.memory import Target
 from kvcheck.registry.choice import TargetChoice
 from kvcheck.running.guard import Aside
+from kvcheck.running.playing import Played, play
 from kvcheck.workers.sources import loaded_files
 
 Event = Case | Step | Aside | None
@@ -63,6 +64,15 @@ class LayOutAndRun:
 
 
 @dataclass(frozen=True)
+class Play:
+    case: Case
+
+    def __call__(self, target: Any, log: Log) -> tuple[Played, Outcome]:
+        log(self.case)
+        return play(target, self.case, log), Outcome()
+
+
+@dataclass(frozen=True)
 class WriteReproducer:
     """It may run the case again, and so may crash."""
 
@@ -88,7 +98,7 @@ class AskFiles:
         return loaded_files()
 
 
-Job = Run | DrawAndRun | LayOutAndRun | WriteReproducer | AskVersion | AskFiles
+Job = Run | DrawAndRun | LayOutAndRun | Play | WriteReproducer | AskVersion | AskFiles
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class LlamaServer:
         if event.get("stop"):
             timings = event["timings"]
             self._counts["rejected drafts"] += timings.get("draft_n", 0) - timings.get("draft_n_accepted", 0)
-            yield Update(id, reused=timings["cache_n"])
+            yield Update(id, reused=timings["cache_n"], computed=timings["prompt_n"])
         else:  # older builds give no logprobs for an accepted draft
             tokens = [listed_token(entry) for entry in event.get("completion_probabilities", ())]
             yield Update(id, tokens or [Token(token) for token in event["tokens"]], event["index"])

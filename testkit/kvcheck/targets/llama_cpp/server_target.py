@@ -12,6 +12,7 @@ from kvcheck import AnyModel, Case, Died, Features, Outcome, Unsupported, UsageE
 from kvcheck.ext import Options, Reproducer, draft_model, is_trained, options_of, write_text
 from kvcheck.targets.llama_cpp import server
 from kvcheck.targets.llama_cpp.server_options import flags, option_menu, shifts_exactly
+from kvcheck.targets.llama_cpp.server_promises import LEVERS, Promises
 from kvcheck.targets.llama_cpp.short_program import is_plain, short_program
 from kvcheck.targets.llama_cpp.target import FromABuild, LlamaCppTarget, arithmetic_of, pins_of
 from kvengine import Model
@@ -70,6 +71,8 @@ class LlamaServerTarget(FromABuild):
             n_slots=n_slots,
             edges=[edge for edge in (n_ubatch, *checkpoints, options["n_batch"] or 2048) if edge < capacity],
             events=("hits", "evictions", "restores", "rejected drafts"),
+            promises=[*Promises(model, options)],
+            levers={name: values for name, values in LEVERS.items() if len(self.options(model).get(name, ())) > 1},
             shifts=bool(options["cache_reuse"] or options["context_shift"]),
             visible=functools.partial(server.after_shifts, n_ctx=capacity) if options["context_shift"] else tuple,
             cache_type=options["cache_type"],

@@ -47,7 +47,8 @@ class Request:  # it is sent at once, and read later
 
     def read(self):
         for event in (json.loads(row.removeprefix(b"data:")) for row in self.connection.getresponse() if b"{{" in row):
-            self.refusal, self.reused = event.get("error"), event.get("timings", {{}}).get("cache_n", self.reused)
+            self.refusal, timings = event.get("error"), event.get("timings", {{}})
+            self.reused, self.computed = timings.get("cache_n", self.reused), timings.get("prompt_n")
             for token in event.get("completion_probabilities") or [{{"id": id}} for id in event.get("tokens", ())]:
                 top = [-1e9 if each["logprob"] is None else each["logprob"] for each in token.get("top_logprobs", ())]
                 self.completions[event["index"]].append(Record(id=token["id"], logprob=token.get("logprob"), top=top))

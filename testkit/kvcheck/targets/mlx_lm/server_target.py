@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcheck import AnyModel, Arithmetic, Case, Features, Outcome, Server, tiny_model
-from kvcheck.ext import Options, Reproducer, draft_model, options_of
+from kvcheck.ext import Options, Promise, Reproducer, Source, draft_model, options_of
 from kvcheck.targets.mlx_lm.session import dialect_for
 from kvcheck.targets.mlx_lm.target import REQUIRED, MlxLm, loaded
 from kvengine import Model
@@ -50,6 +50,8 @@ class MlxServerTarget(MlxLm):
             fields=("seed",),
             edges=(options["prefill_step_size"],),
             events=("hits", "evictions"),
+            promises=[Promise("it keeps its latest answers", functools.partial(_promised, model, options))],
+            levers={"prompt_cache_size": (64,), "prompt_cache_bytes": (None,), "n_draft": (0,)},
             arithmetic=Arithmetic(f32_angles=True),
             hparams=REQUIRED.get(model.arch, {}),
         )
@@ -74,6 +76,16 @@ class MlxServerTarget(MlxLm):
         title, uncached = f"Written for mlx-lm {self.version}.", "cacheless(model, text)"
         program = Reproducer(title=title, modules=(server,), setup=setup, start=start, uncached=uncached)
         return program.write(outcome, folder)
+
+
+def _promised(model: AnyModel, options: Options, source: Source) -> int:
+    """`LRUPromptCache` has an entry for each request's whole text. It trims one only if no layer has lost a token."""
+    is_kept = options["prompt_cache_bytes"] is None and len(source.since) < options["prompt_cache_size"]
+    if not is_kept or any(each.aborted for each in source.all_requests):  # one of those may be filed at any time
+        return 0
+    text, prompt = source.earlier.text(), source.query.prompt
+    goes_on = len(prompt) > len(text) and prompt[: len(text)] == text
+    return source.n_shared if goes_on or model.memory_spec.kind == "kv" else 0
 
 
 @functools.lru_cache(maxsize=4)

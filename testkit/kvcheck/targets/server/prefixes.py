@@ -90,14 +90,15 @@ class PrefixCache:
         return common if common == len(entry.tokens) else common - common % self._block_size
 
     def _copy(self, entry: Prefix, seq: int, length: int) -> bool:
+        """Other entries give way, if there is no room for it."""
         try:
             if isinstance(entry.place, bytes):
                 self._context.load_state(entry.place, seq)
             else:
                 self._memory.seq_cp(entry.place, seq)
             self._memory.seq_rm(seq, length)
-        except (HistoryLost, MemoryFull):
+        except (HistoryLost, MemoryFull) as refusal:
             self._memory.seq_rm(seq)
-            return False
+            return isinstance(refusal, MemoryFull) and self.evict() and self._copy(entry, seq, length)
         self.counts["restores"] += isinstance(entry.place, bytes)
         return True

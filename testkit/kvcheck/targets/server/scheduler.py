@@ -41,6 +41,8 @@ class Job:
     n_done: int = 0
     """How many of the tokens its sequence holds."""
     reused: int | None = None
+    n_computed: int = 0
+    """Of the prompt's tokens."""
     drafts: list[int] = field(default_factory=list)
 
     @property
@@ -98,6 +100,7 @@ class Scheduler:
         logits = self._decode(chunks)
         for job, chunk in chunks.items():
             rows, logits = logits[: len(chunk)], logits[len(chunk) :]
+            job.n_computed += max(min(len(chunk), len(job.query.prompt) - job.n_done), 0)
             job.n_done += len(chunk) - len(job.drafts)
             n_ahead = len(job.query.prompt) - job.n_done
             if n_ahead == 0 or (n_ahead > 0 and job.n_done % self._checkpoint == 0):
@@ -161,7 +164,7 @@ class Scheduler:
             self._counts["rejected drafts"] += n_rejected
         if not job.n_left:
             self._retire(job)
-        return Update(job.query.id, tokens, job.index, job.reused, ended=not job.n_left)
+        return Update(job.query.id, tokens, job.index, job.reused, ended=not job.n_left, computed=job.n_computed)
 
     def _retire(self, job: Job) -> None:
         self._store(job)

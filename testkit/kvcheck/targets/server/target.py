@@ -8,6 +8,7 @@ from kvcheck import AnyModel, Features, Unsupported
 from kvcheck.ext import Options, draft_model
 from kvengine import Model
 
+from .promises import Promises
 from .scheduler import Scheduler, Settings
 
 
@@ -54,6 +55,8 @@ class ServerTarget:
             n_slots=max(options["n_seq_max"], 4),
             edges=(options["block_size"], options["checkpoint_every"], options["n_batch"]),
             events=("hits", "evictions", "preemptions", "restores", "rejected drafts"),
+            promises=[*Promises(Settings(**options), can_rewind=model.memory_spec.kind in ("kv", "sparse"))],
+            levers={"n_resident": (64,), "n_offloaded": (64,), "checkpoint_every": (8,), "block_size": (1,)},
             shares_arithmetic=True,
         )
 

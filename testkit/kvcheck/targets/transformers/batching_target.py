@@ -1,12 +1,13 @@
 """transformers' continuous batching as a target. The library is imported when the first case runs."""
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvcheck import AnyModel, Arithmetic, Case, Features, Outcome, Server, Unsupported
-from kvcheck.ext import Options, Reproducer, options_of, summary
+from kvcheck.ext import Options, Promise, Reproducer, Source, options_of, summary
 from kvcheck.targets.transformers.loading import loaded
 from kvcheck.targets.transformers.target import Transformers
 
@@ -46,12 +47,15 @@ class BatchingTarget(Transformers):
         return {"block_size": (block_size,), "num_blocks": (n_blocks,), "n_batch": (256, 1024), "n_seq_max": (None,)}
 
     def features(self, model: AnyModel, options: Options) -> Features:
+        sharing = Promise("it shares the whole blocks of a prompt", functools.partial(_promised, options))
         return Features(
             capacity=min(options["block_size"] * options["num_blocks"], 272 if options["n_batch"] <= 64 else 8192),
             fields=("n",),
             edges=(options["block_size"], options["n_batch"]),
             # No blocks are shared in a model with windows.
             events=("preemptions",) if model.memory_spec.windows else ("hits", "evictions", "preemptions"),
+            promises=[] if model.memory_spec.windows or not options["allow_block_sharing"] else [sharing],
+            levers={"allow_block_sharing": (True,), "num_blocks": (1024,), "block_size": (4,)},
             arithmetic=Arithmetic(f32_angles=True, exact_halves=True),
             hparams=_NO_CAP if any(layer.softcap for layer in model.memory_spec.attention) else {},
         )
@@ -77,6 +81,14 @@ class BatchingTarget(Transformers):
         title, uncached = f"Written for transformers {self.version}.", "cacheless(model, text)"
         program = Reproducer(title=title, modules=(batching,), setup=setup, start=start, uncached=uncached)
         return program.write(outcome, folder)
+
+
+def _promised(options: Options, source: Source) -> int:
+    """While all requests so far have had blocks of their own to take."""
+    size: int = options["block_size"]
+    n_blocks = sum(each.query.n * (each.query.length // size + 2) for each in source.all_requests)
+    shared = min(source.n_shared, source.n_prompt)
+    return shared - shared % size if n_blocks <= options["num_blocks"] else 0
 
 
 def _config(options: Options) -> dict[str, Any]:

@@ -24,6 +24,9 @@ class Runner:
         connector: Connector,
     ) -> None:
         self.counts: Counter[str] = Counter()
+        self.n_computed: Counter[str] = Counter()
+        """Of each request's prompt."""
+        self.preempted: set[str] = set()
         self._config, self._memory, self._connector = config, memory, connector
         self._rows: dict[str, RunnerRow] = {}
         self._encoder, self._dice = Encoder(), random.Random(0)
@@ -47,6 +50,7 @@ class Runner:
     def execute(self, output: Any) -> Any:
         self._memory.step += 1
         self.counts["preemptions"] += len(output.preempted_req_ids or ())
+        self.preempted.update(output.preempted_req_ids or ())
         for id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
             self._rows.pop(id, None)
         self._add_requests(output)
@@ -116,6 +120,7 @@ class Runner:
         row = self._rows[id]
         row.n_tokens, row.n_drafts = n_tokens, len(output.scheduled_spec_decode_tokens.get(id, ()))
         row.stop = row.start + n_tokens
+        self.n_computed[id] += max(min(row.stop, len(row.text.query.prompt)) - row.start, 0)
         n_left = row.n_known - (row.stop - row.n_drafts)
         _require(row.n_tokens > row.n_drafts, "a request has fewer tokens than logits", row)
         _require(n_left >= 0, "a token is scheduled that the runner does not have", row)

@@ -129,7 +129,9 @@ class VllmServer:
         if output.finished:
             del self._n_seen[id]
         reused = output.prefill_stats and output.prefill_stats.num_cached_tokens
-        return Update(text.query.id, [Token(token) for token in tokens], text.index, reused, output.finished)
+        runner = self._executor.runner
+        computed = None if id in runner.preempted or id in self._executor.connector.failed else runner.n_computed[id]
+        return Update(text.query.id, [*map(Token, tokens)], text.index, reused, output.finished, computed=computed)
 
     def abort(self, id: str) -> None:
         for each in [each for each in self._n_seen if self._texts[each].query.id == id]:

@@ -19,6 +19,7 @@ from kvcheck.targets.vllm.options import (
     menu_for,
     wider_kind,
 )
+from kvcheck.targets.vllm.promises import LEVERS, Promises
 from kvcheck.targets.vllm.transfers import Link
 
 _QUOTED = "host memory states images transfers offloading runner executor configuration server"
@@ -57,6 +58,8 @@ class VllmTarget:
             actions=("reset",),
             edges=(block_size, block_size, 2 * block_size, min(options["n_batch"], options["n_ctx"])),
             events=("hits", "preemptions", "restores", "failed transfers", "block copies", "rejected drafts"),
+            promises=[*Promises(model.memory_spec, options)],
+            levers=LEVERS,
             image_size=options["image_size"],
             as_worker=True,
         )
