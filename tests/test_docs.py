@@ -36,6 +36,7 @@ BRIEFLY = {
     r" --time \d+": "",
     r"kvcheck run(?= --(?!model|set like)|$)": "kvcheck run llama",
     r"(kvcheck run .*)": r"\1 --examples 2 --length 2 --jobs 1",
+    r"(kvcheck reuse .*)": r"\1 --set n_ctx=256",
 }
 
 

@@ -15,6 +15,8 @@ from unittest import mock
 import kvcheck
 from kvcheck.commands.subjects import ONE_OF_EACH_KIND
 from kvcheck.findings.known import covers, load_known
+from kvcheck.generate.recipe import Recipe
+from kvcheck.levels import SERVING
 from kvcheck.targets.vllm import release
 from tools.drawing import drawn_case
 
@@ -218,14 +220,6 @@ def blocks_of_the_answer_are_not_filed(real, self, request, n):
     return real(self, request, min(n, request.num_prompt_tokens))
 
 
-@fault("S13", f"{CACHE}.free")
-def last_block_loses_its_entry_when_freed(real, self, request):
-    filed = [block for block in self.get_blocks(request.request_id).blocks[0] if block.block_hash is not None]
-    real(self, request)
-    for block in filed[-1:]:
-        self.block_pool._maybe_evict_cached_block(block)
-
-
 @fault("S13", f"{WINDOW}.find_longest_cache_hit")
 def window_asks_for_twice_its_size(real, manager_config, **keywords):
     params = dataclasses.replace(manager_config.params, sliding_window=2 * manager_config.params.sliding_window + 1)
@@ -256,11 +250,19 @@ def planted(name):
         yield
 
 
+def cases_of_a_run(target, archs, seed):
+    """The drawn ones come first, as they catch most."""
+    for index, arch in itertools.product(range(target.examples), archs):
+        yield index, arch, drawn_case(target, arch, seed, index)
+    for arch in archs:
+        for tour in SERVING.tours(target, SERVING.survey(target, Recipe(arch)).blank, {}):
+            yield "short", arch, SERVING.lay_out(target, tour).case
+
+
 def caught(name, seed, archs=ONE_OF_EACH_KIND):
     """The first of a default run's cases that fails only with the fault, and that no known entry excuses."""
     target, known = kvcheck.load_target("vllm"), load_known(KNOWN)
-    for index, arch in itertools.product(range(target.examples), archs):
-        case = drawn_case(target, arch, seed, index)
+    for index, arch, case in cases_of_a_run(target, archs, seed):
         with planted(name):
             outcome = kvcheck.run_case(target, case)
         excused = any(

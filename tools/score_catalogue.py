@@ -54,7 +54,7 @@ def main():
     n_short = n_always = 0
     with Pool(choose(arguments.target, lib=arguments.lib), isolate=True) as pool:
         small = [each for each in catalogue_of(pool.target) if sum(op.name != "wait" for op in each.case.ops) <= 3]
-        faults = [each for each in small if not each.case.strict and fails(pool, each.case)]
+        faults = [each for each in small if not each.case.strict and not each.case.self_replay and is_there(pool, each)]
         for arch in dict.fromkeys(fault.case.arch for fault in faults):
             own = [fault for fault in faults if fault.case.arch == arch]
             short = found_in(pool, own, short_cases(pool, arch))
@@ -71,9 +71,9 @@ def main():
     return n_short + n_always < len(faults)
 
 
-def fails(pool, case):
+def is_there(pool, fault):
     try:
-        return pool.run(case).failure is not None
+        return fault.explains(fault.case, pool.run(fault.case), pool.run) is not None
     except (UsageError, EngineError):  # this build lacks the architecture
         return False
 

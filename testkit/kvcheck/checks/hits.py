@@ -67,7 +67,7 @@ class Hits(Check):
         query, reused = reply.answer.query, reply.answer.reused or 0
         offers = [
             (promise.n_tokens(source), promise.text, source.earlier.query.id)
-            for source in sources(query, reply.events[:-1])
+            for source in sources(query, reply.events[: reply.events.index(reply.answer)])
             if source.n_shared
             for promise in reply.features.promises
         ]
@@ -78,8 +78,9 @@ class Hits(Check):
 
 
 def _lost(id: str, reused: int, due: int, source: str, why: str) -> Failed:
-    message = f"request {id} reused {reused} tokens, where {due} are due: {why}"
-    explanation = f"Request {id} could have reused {due} tokens of request {source}, and reused {reused}."
+    message = f"request {id} reused {reused} of the {due} tokens that are due: {why}"
+    tokens = "1 token" if due == 1 else f"{due} tokens"
+    explanation = f"Request {id} could have reused {tokens} of request {source}, and reused {reused}."
     return Failed(LOST_HIT, message, explanation=explanation, request=id, allowed=due)
 
 

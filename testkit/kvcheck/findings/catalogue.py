@@ -15,7 +15,7 @@ from kvcheck.cases.text_files import read_text
 from kvcheck.errors import UsageError
 from kvcheck.findings.finding import Citation
 from kvcheck.findings.known import PatternFields, covers
-from kvcheck.findings.patterns import Pattern
+from kvcheck.findings.patterns import Pattern, are_silent
 from kvcheck.protocols.declarations import declared
 
 _Versions = Annotated[list[str], "a list of versions, each in quotes"]
@@ -50,7 +50,8 @@ class CataloguedFault:
         for archs, pattern in self.patterns:
             if covers(archs, case.arch) and pattern.fits(case, outcome):
                 avoided = pattern.avoided(case)
-                if avoided.ops == case.ops or not run(avoided).failure:
+                left = None if avoided.ops == case.ops else run(avoided).failure
+                if left is None or (left.kind not in pattern.kinds and not are_silent({left.kind, *pattern.kinds})):
                     return pattern
         return None
 

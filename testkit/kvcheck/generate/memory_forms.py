@@ -31,9 +31,8 @@ class Spot:
     def feed(self, n: int) -> Feed:
         return Feed((self.seq,), self.tokens(n))
 
-    def both(self) -> tuple[Feed, ...]:
-        """Of unequal length."""
-        return (self.feed(3), Feed((self.other,), self.tokens(2)))[: 1 if self.seq == self.other else 2]
+    def both(self, n: int = 3, n_other: int = 2) -> tuple[Feed, ...]:
+        return (self.feed(n), Feed((self.other,), self.tokens(n_other)))[: 1 if self.seq == self.other else 2]
 
     def shared(self) -> Feed:
         return Feed(tuple(sorted({self.seq, self.other})), self.tokens(1))
@@ -89,6 +88,10 @@ VARIANTS: Mapping[str, Form] = {
     "remove all": Form(lambda at: [SeqRm(None)]),
     "copy a prefix": Form(lambda at: [SeqCp(at.seq, at.other, None, at.pos(-1))]),
     "context shift": Form(_context_shift),
+    "two begin together": Form(lambda at: [Clear(), Decode(at.both(1, 1))]),
+    "a beam that is cut back": Form(
+        lambda at: [Decode(at.both()), SeqCp(at.seq, at.other), SeqRm(at.other, at.pos(-1) + 3)]
+    ),
     "a prompt": Form(lambda at: [Decode((at.feed(5),))]),
     "logits for the last": Form(lambda at: [Decode(at.both(), "last")]),
     "scattered logits": Form(lambda at: [Decode((at.feed(5),), (0, 2, 3))]),

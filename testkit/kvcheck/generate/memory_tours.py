@@ -9,17 +9,19 @@ from typing import Any
 from kvcheck.cases.case import Case, ContextOptions, split_settings
 from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.ops import Clear, SeqRm
-from kvcheck.generate.covering import Covering, other_models
+from kvcheck.generate.covering import Covering, Menu, other_models
 from kvcheck.generate.memory_cases import MoveList
 from kvcheck.generate.memory_forms import FORMS, MAIN_FORMS, PAST_A_WINDOW, WITH_ROUNDING, Form, Spot
 from kvcheck.generate.tours import Layout, Leg, Tour, alone, in_pairs
+from kvcheck.models.building import hparam_draws, sizes_for
 from kvcheck.oracle.history import History
 from kvcheck.protocols.memory import Target
 from kvcheck.protocols.setup import option_draws
-from kvengine import OptionError
+from kvengine import ModelError, OptionError
 
 ONE, TWO, APART, LONG = "one sequence", "two sequences", "two that start late and lie apart", "past the window"
-_N_SETUPS = 5
+_N_MIXED = 3
+"""The fewest set-ups that change all options at once."""
 _MOST_TOKENS = 260
 """Enough to outgrow a window's cache that is rounded up to 256 cells."""
 _ROOM_FOR_A_LEG = 9
@@ -39,12 +41,14 @@ def memory_tours(target: Target, blank: Case, fixed: Mapping[str, Any]) -> Itera
 
     yield from tours(blank, first, TWO, alone(FORMS))
     yield from tours(blank, split or usual, APART, alone(FORMS))
-    models, covering = [*other_models(blank), blank], Covering(first, split or usual)
+    for change, state in _single_changes(menu, first):
+        yield from tours(blank, first | change, state, alone(MAIN_FORMS))
+    models, covering = [*other_models(blank)], Covering(first, split or usual)
     exact = {"cache_type": usual.get("cache_type", "f32")}  # rounding would hide what the other settings do
-    for model, state in itertools.islice(zip(itertools.cycle(models), itertools.cycle((ONE, TWO, APART))), _N_SETUPS):
+    for model, state in zip([*models, *[blank] * (_N_MIXED - len(models))], itertools.cycle((ONE, TWO, APART))):
         options = covering.choose(option_draws(target, model.build_model()), exact | given)
         yield from tours(model, options, state, alone(MAIN_FORMS))
-    for model, rounded in _rounded(target, models, given):
+    for model, rounded in _rounded(target, blank, given):
         yield from tours(model, usual | rounded, ONE, alone(WITH_ROUNDING))
     if blank.build_model().memory_spec.windows:
         tight = {name: pick(menu[name]) for name, pick in (("n_ctx", max), ("n_ubatch", _a_small)) if name in menu}
@@ -54,17 +58,29 @@ def memory_tours(target: Target, blank: Case, fixed: Mapping[str, Any]) -> Itera
         yield from tours(blank, split, TWO, (pair for pair in in_pairs(MAIN_FORMS) if "copy" in pair))
 
 
+def _single_changes(menu: Menu, first: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each with its prepared state. They choose another path of the engine, which a mixed set-up may bar."""
+    for name in ("cache", "flash_attn", "swa_full", "max_kv_size"):
+        yield from (({name: value}, TWO) for value in dict.fromkeys(menu.get(name, ())) if value != first[name])
+    for name, pick, state in (("n_ubatch", min, TWO), ("n_seq_max", max, APART)):
+        if name in menu and pick(menu[name]) != first[name]:
+            yield {name: pick(menu[name])}, state
+
+
 def _a_small(sizes: Sequence[int]) -> int:
     return min(sizes, key=lambda size: abs(size - 8))
 
 
-def _rounded(target: Target, models: Sequence[Case], given: Mapping[str, Any]) -> Iterator[tuple[Case, dict[str, str]]]:
-    """Half precision on one model. A quantised cache has blocks, so it gets two, whose heads differ."""
-    menus = [option_draws(target, model.build_model()).get("cache_type", ())[1:] for model in models]
-    for cache_type in dict.fromkeys(() if "cache_type" in given else itertools.chain(*menus)):
-        able = [model for model, menu in zip(models, menus, strict=True) if cache_type in menu]
-        for model in able[: {"f32": 0, "f16": 1}.get(cache_type, 2)]:
-            yield model, {"cache_type": cache_type}
+def _rounded(target: Target, blank: Case, given: Mapping[str, Any]) -> Iterator[tuple[Case, dict[str, str]]]:
+    """Half precision; and a quantised cache on each size of head that its blocks divide."""
+    model = blank.build_model()
+    sizes = [name for name in sizes_for(model, {"cache_type": "q8_0"}) if name not in blank.model]
+    wider = [replace(blank, model={name: n, **blank.model}) for name in sizes for n in hparam_draws(model)[name][1:]]
+    for cache_type, models in {"f16": [blank], "q8_0": wider or [blank]}.items() if "cache_type" not in given else ():
+        for case in models:
+            with contextlib.suppress(ModelError):  # the size may not suit the given ones
+                if cache_type in option_draws(target, case.build_model()).get("cache_type", ()):
+                    yield case, {"cache_type": cache_type}
 
 
 def lay_out_memory(target: Target, tour: Tour) -> Layout:
@@ -72,7 +88,7 @@ def lay_out_memory(target: Target, tour: Tour) -> Layout:
     ends: list[tuple[Leg, int]] = []
     rest: tuple[Leg, ...] = ()
     for i, leg in enumerate(tour.legs):
-        if not way.prepare() and ends:
+        if not way.prepare(leg) and ends:
             rest = tour.legs[i:]
             break
         n_opening = n_opening or len(way.moves.ops)
@@ -98,13 +114,14 @@ class _Way:
         self._start = 5 if tour.state == APART else None
         self._other = min(last, 1)
 
-    def prepare(self) -> bool:
+    def prepare(self, leg: Leg) -> bool:
         """Undo what the legs so far have left in the way. False if the target has no calls for that."""
         spoilt = [seq for seq in self.moves.history.live() if self._is_spoilt(seq)]
         if not (self.moves.offer_all([SeqRm(seq) for seq in spoilt]) or self.moves.offer_all([Clear()])):
             return False
-        # A second sequence that had to go comes back after the next leg, which saves a decode.
-        return len(self.moves.history.seqs[0].entries) >= self._lengths[0] or self._feed(each_live=0)
+        # Unless a copy is to overwrite it, a second sequence that had to go comes back later, which saves a decode.
+        can_wait = leg[0] != "copy" and len(self.moves.history.seqs[0].entries) >= self._lengths[0]
+        return can_wait or self._feed(each_live=0)
 
     def walk(self, leg: Leg) -> bool:
         """False, and nothing is added, unless the target may be sent all of it."""

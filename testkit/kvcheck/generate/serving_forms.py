@@ -81,6 +81,17 @@ def _three_times(talk: Conversation, prompt: Prompt) -> None:
         talk.ask(prompt, 1)
 
 
+def _continue(talk: Conversation, **fields: Any) -> None:
+    """Of a text that is in the cache just as it is."""
+    talk.ask(talk.other())
+    talk.ask(talk.answered, **fields)
+
+
+def _after_one_token(talk: Conversation) -> None:
+    talk.ask(talk.other(len(talk.prompt) + 4), 1)
+    talk.ask(talk.answered + talk.new(1))
+
+
 def _join_late(talk: Conversation) -> None:
     talk.send(talk.prompt, 8)
     talk.ops.append(Wait(2))
@@ -97,6 +108,12 @@ def _fork_beside_another(talk: Conversation) -> None:
     capacity = talk.features.capacity
     talk.ask(talk.other(2 * capacity // 3), 1, slot=0)
     talk.ask(talk.other(3 * capacity // 7), n=2, slot=1)
+
+
+def _turn_over(talk: Conversation, *then: ServingOp) -> None:
+    for _ in range(2):
+        talk.ask(talk.other(talk.features.capacity), 1)
+    talk.ops += then
 
 
 Form = Callable[[Conversation], None]
@@ -117,8 +134,9 @@ MAIN_FORMS: Mapping[str, Form] = {
 """These are tried in every ordered pair, too."""
 
 VARIANTS: Mapping[str, Form] = {
-    "a continuation": lambda talk: talk.ask(talk.answered),
-    "a seed": lambda talk: talk.ask(talk.answered, seed=1),
+    "a continuation": _continue,
+    "a continuation with a seed": lambda talk: _continue(talk, seed=1),
+    "a turn after an answer of one token": _after_one_token,
     "a salt": lambda talk: talk.ask(talk.prompt, salt="x"),
     "no cache": lambda talk: talk.ask(talk.prompt, cache=False),
     "an adapter": lambda talk: talk.ask(talk.prompt, adapter="p"),
@@ -134,4 +152,8 @@ VARIANTS: Mapping[str, Form] = {
     "an answer up to the end": lambda talk: talk.ask(talk.other(talk.features.capacity), 4),
     "a fork beside another": _fork_beside_another,
 }
-FORMS = {**MAIN_FORMS, **VARIANTS}
+WITH_TIERS: Mapping[str, Form] = {
+    "a return after a turnover": lambda talk: talk.come_back_after(lambda: _turn_over(talk)),
+    "a return after a turnover and a reset": lambda talk: talk.come_back_after(lambda: _turn_over(talk, Reset())),
+}
+FORMS = {**MAIN_FORMS, **VARIANTS, **WITH_TIERS}

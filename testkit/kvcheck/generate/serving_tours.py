@@ -8,7 +8,7 @@ from typing import Any
 from kvcheck.cases.case import Case, ServerOptions
 from kvcheck.generate.covering import Covering, other_models
 from kvcheck.generate.serving_cases import SHALLOW, widens
-from kvcheck.generate.serving_forms import FORMS, MAIN_FORMS, Conversation
+from kvcheck.generate.serving_forms import FORMS, MAIN_FORMS, VARIANTS, WITH_TIERS, Conversation
 from kvcheck.generate.tours import Layout, Leg, Tour, alone, in_pairs
 from kvcheck.protocols.declarations import declared
 from kvcheck.protocols.serving import ServingTarget
@@ -34,7 +34,10 @@ def serving_tours(target: ServingTarget, blank: Case, fixed: Mapping[str, Any]) 
         setups.append(replace(model, context=ServerOptions(**chosen | blank.context.changed())))
     distinct = [setup for i, setup in enumerate(setups) if setup not in setups[:i]]
     for setup, state in zip(distinct, itertools.cycle((LONG, SHORT))):
-        yield from Tour(setup, state, (*alone(FORMS),)).in_parts()
+        yield from Tour(setup, state, (*alone([*MAIN_FORMS, *VARIANTS]),)).in_parts()
+    for tier in target.features(blank.build_model(), usual).tiers:
+        setup = replace(blank, context=ServerOptions(**{**tier, **blank.context.changed()}))
+        yield from Tour(setup, LONG, (*alone(WITH_TIERS),)).in_parts(1)
     yield from Tour(blank, LONG, (*in_pairs(MAIN_FORMS),)).in_parts(_PAIRS_IN_A_TOUR)
 
 

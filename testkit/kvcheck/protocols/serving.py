@@ -40,6 +40,8 @@ class Features:
     """What it is sure to reuse. Without any, only a baseline can show that a hit was lost."""
     levers: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """Values of its options with which it may reuse more. They are tried on a lost hit, and by `kvcheck reuse`."""
+    tiers: Sequence[Options] = ()
+    """Sets of options with which what is evicted goes to another store. Short cases see that it is found again."""
     shifts: bool = False
     """Whether it moves cached tokens to other positions, and so may reuse more than a common prefix."""
     visible: Callable[[Text], Text] = tuple

@@ -57,6 +57,7 @@ class ServerTarget:
             events=("hits", "evictions", "preemptions", "restores", "rejected drafts"),
             promises=[*Promises(Settings(**options), can_rewind=model.memory_spec.kind in ("kv", "sparse"))],
             levers={"n_resident": (64,), "n_offloaded": (64,), "checkpoint_every": (8,), "block_size": (1,)},
+            tiers=[{"n_resident": 2, "n_offloaded": 32}],
             shares_arithmetic=True,
         )
 

@@ -47,14 +47,17 @@ class BatchingTarget(Transformers):
         return {"block_size": (block_size,), "num_blocks": (n_blocks,), "n_batch": (256, 1024), "n_seq_max": (None,)}
 
     def features(self, model: AnyModel, options: Options) -> Features:
-        sharing = Promise("it shares the whole blocks of a prompt", functools.partial(_promised, options))
+        sharing = [
+            Promise("it shares the whole blocks of a prompt", functools.partial(_promised, options, least=2)),
+            Promise("it shares them also if the answer was one token", functools.partial(_promised, options, least=1)),
+        ]
         return Features(
             capacity=min(options["block_size"] * options["num_blocks"], 272 if options["n_batch"] <= 64 else 8192),
             fields=("n",),
             edges=(options["block_size"], options["n_batch"]),
             # No blocks are shared in a model with windows.
             events=("preemptions",) if model.memory_spec.windows else ("hits", "evictions", "preemptions"),
-            promises=[] if model.memory_spec.windows or not options["allow_block_sharing"] else [sharing],
+            promises=[] if model.memory_spec.windows or not options["allow_block_sharing"] else sharing,
             levers={"allow_block_sharing": (True,), "num_blocks": (1024,), "block_size": (4,)},
             arithmetic=Arithmetic(f32_angles=True, exact_halves=True),
             hparams=_NO_CAP if any(layer.softcap for layer in model.memory_spec.attention) else {},
@@ -83,12 +86,14 @@ class BatchingTarget(Transformers):
         return program.write(outcome, folder)
 
 
-def _promised(options: Options, source: Source) -> int:
-    """While all requests so far have had blocks of their own to take."""
+def _promised(options: Options, source: Source, *, least: int) -> int:
+    """For an answer of at `least` so many tokens, if it was the last or nothing can have been evicted."""
     size: int = options["block_size"]
     n_blocks = sum(each.query.n * (each.query.length // size + 2) for each in source.all_requests)
     shared = min(source.n_shared, source.n_prompt)
-    return shared - shared % size if n_blocks <= options["num_blocks"] else 0
+    return (
+        shared - shared % size if n_blocks <= options["num_blocks"] and source.earlier.query.max_tokens >= least else 0
+    )
 
 
 def _config(options: Options) -> dict[str, Any]:

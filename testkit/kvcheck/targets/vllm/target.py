@@ -60,6 +60,7 @@ class VllmTarget:
             events=("hits", "preemptions", "restores", "failed transfers", "block copies", "rejected drafts"),
             promises=[*Promises(model.memory_spec, options)],
             levers=LEVERS,
+            tiers=[{"offload": "native", "n_spare_blocks": 0}],
             image_size=options["image_size"],
             as_worker=True,
         )
