@@ -36,7 +36,7 @@ h2 { margin-top: 2.5rem; border-top: 1px solid var(--line); padding-top: 1.5rem 
 h1 { font-size: 1.6rem } h2 { font-size: 1.25rem } a { color: inherit }
 .matrix a { text-decoration: none } .matrix td a { color: var(--bad) } .matrix td:first-child { min-width: 14rem }
 .matrix :is(th, td):nth-child(n+3) { padding: .3rem .25rem; text-align: center; border-left: 1px solid var(--line) }
-.key { columns: 32rem }
+.key { columns: 32rem; column-gap: 3rem }
 .scroll, pre { overflow-x: auto }
 pre { background: #8881; padding: .6rem .8rem; border-radius: 4px }
 table { border-collapse: collapse }
@@ -113,8 +113,7 @@ def _matrix(report: Report, faults: list[Fault]) -> str:
         for (verdict, marks), names in sorted(lines.items(), key=lambda line: line[0][1], reverse=True)
     ]
     key = "".join(
-        f"<li>{link}{escape(sentence(fault.finding))}</a> "
-        f"<small>in {len(fault.rows)} of {len(report.results)}</small></li>"
+        f"<li>{link}{escape(sentence(fault.finding))}</a> <small>{escape(in_words(fault.places, 3))}</small></li>"
         for link, fault in zip(links, faults, strict=True)
     )
     table = (

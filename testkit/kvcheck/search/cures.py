@@ -1,5 +1,6 @@
 """The option that brings a lost hit back, if one does."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -32,5 +33,6 @@ def with_cure(finding: Finding, pool: Pool) -> Finding:
 
 
 def lever_in_words(lever: dict[str, Any]) -> str:
+    """As `--set` takes it."""
     [(name, value)] = lever.items()
-    return f"the default {name}" if value is None else f"{name}={value}".lower()
+    return f"{name}={value if isinstance(value, str) else json.dumps(value)}"

@@ -91,9 +91,8 @@ def _promised(options: Options, source: Source, *, least: int) -> int:
     size: int = options["block_size"]
     n_blocks = sum(each.query.n * (each.query.length // size + 2) for each in source.all_requests)
     shared = min(source.n_shared, source.n_prompt)
-    return (
-        shared - shared % size if n_blocks <= options["num_blocks"] and source.earlier.query.max_tokens >= least else 0
-    )
+    is_kept = not source.since or n_blocks <= options["num_blocks"]
+    return shared - shared % size if is_kept and source.earlier.query.max_tokens >= least else 0
 
 
 def _config(options: Options) -> dict[str, Any]:
