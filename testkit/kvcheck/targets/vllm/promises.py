@@ -63,6 +63,8 @@ class Promises:
 
     def _last_block(self, source: Source) -> int:
         """`prefix_cache_retention_interval` calls it the replay boundary."""
+        if self.memory.states and wider_kind(self.options):  # states are then kept where no hit can end
+            return 0
         n_draft = self.options["n_draft"] if self.options["draft"] else 0
         n_later = (source.earlier.query.max_tokens + n_draft) // self._block + _AHEAD + n_draft
         n_free, layers = self.options["n_spare_blocks"], layers_of(self.memory)
