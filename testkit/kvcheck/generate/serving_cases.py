@@ -21,6 +21,8 @@ from kvengine import ModelError
 
 SHALLOW = {"n_layer": 1}
 _MOST_WHERE_DEAR = 200
+_MOST_ROOM = 768
+"""Tokens. Each case ends with a request of the server's full size, which costs by the square of that."""
 
 
 def draw_serving_case(target: ServingTarget, recipe: Recipe, choices: Choices) -> Case:
@@ -43,7 +45,8 @@ def _conversation_case(target: ServingTarget, blank: Case, choices: Choices) -> 
     model = case.build_model()
     if is_too_dear(sizes.longest, model, blank.self_replay):
         sizes = sizes.within(_MOST_WHERE_DEAR)
-    case = with_room(target, case, choices.pick((1, 4, 4)) * sizes.longest, blank.context.changed())
+    n_tokens = max(min(choices.pick((1, 4, 4)) * sizes.longest, _MOST_ROOM), sizes.longest)
+    case = with_room(target, case, n_tokens, blank.context.changed())
     talk = Conversation(target.features(model, options_of(target, case)), model.n_vocab, choices.below(10_000))
     for _ in range(1 if sizes.longest > _MOST_WHERE_DEAR else 2):
         choices.pick([*CONVERSATIONS.values()])(talk, sizes.within(talk.features.capacity))

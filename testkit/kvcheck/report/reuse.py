@@ -64,7 +64,7 @@ def _advice(measurement: Measurement) -> Iterator[str]:
     elif not measurement.n_levers:
         yield "kvcheck does not start this server, or knows no option of its cache, so it has tried none."
     elif not measurement.helpful():
-        yield f"None of the {measurement.n_levers} options that were tried helps."
+        yield "No option that was tried helps."
 
 
 def _bar(turn: Turn, longest: int) -> str:

@@ -1,6 +1,6 @@
 """What llama-server is sure to reuse, by its choice of a slot, its checkpoints, its RAM cache and its slot files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvcheck import AnyModel, RestoreSlot, SaveSlot
@@ -31,12 +31,21 @@ class Promises:
     def __iter__(self) -> Iterator[Promise]:
         if self.options["context_shift"]:  # a slot may no longer hold the text that it was sent
             return
-        yield Promise("it goes on from the previous request", self._previous)
+        yield Promise("it goes on from the previous request", self._past_the_window(self._previous))
         if self.options["ctx_checkpoints"] is None and not self._can_rewind:
             yield Promise("it keeps a checkpoint near the end of the previous prompt", self._checkpoint)
-        if self.options["cache_ram"] is None:
-            yield Promise("it finds a conversation again in its RAM cache", self._ram_cache)
-        yield Promise("it finds a conversation again in a slot's file", self._slot_file)
+        yield Promise("it finds a conversation again in its RAM cache", self._past_the_window(self._ram_cache))
+        yield Promise("it finds a conversation again in a slot's file", self._past_the_window(self._slot_file))
+        if self.model.memory_spec.windows:
+            yield Promise("it goes on from a text that is shorter than its window", self._in_any_way)
+
+    def _past_the_window(self, n_tokens: Callable[[Source], int]) -> Callable[[Source], int]:
+        """The server treats a shorter text in a way of its own."""
+        window = max((each.size for each in self.model.memory_spec.windows), default=0)
+        return lambda source: n_tokens(source) if source.n_computed >= window else 0
+
+    def _in_any_way(self, source: Source) -> int:
+        return max(self._previous(source), self._ram_cache(source), self._slot_file(source))
 
     @property
     def _can_rewind(self) -> bool:
@@ -60,7 +69,7 @@ class Promises:
         are_in_turn = len(others) == len(source.since) and not any(each.alongside for each in others)
         are_free = all(each.query.slot is None for each in (source.earlier, *others))
         is_due = source.goes_on and are_unrelated and are_in_turn and are_free and self._gets_its_slot(source)
-        return source.n_shared if is_due and others else 0
+        return source.n_shared if is_due and others and self.options["cache_ram"] is None else 0
 
     def _slot_file(self, source: Source) -> int:
         match source.since:

@@ -14,6 +14,7 @@ from kvcheck.targets.transformers.target import Transformers
 _NAMES = {"block_size": "page_size", "n_batch": "max_batch_tokens", "n_seq_max": "max_requests_per_batch"}
 _NO_CAP = {"score_cap": 1e6}
 """Its paged attention leaves the scores uncapped."""
+_USUAL_MARGIN = 0.2
 _SETUP = """\
 from transformers import AutoModelForCausalLM
 
@@ -87,11 +88,11 @@ class BatchingTarget(Transformers):
 
 
 def _promised(options: Options, source: Source, *, least: int) -> int:
-    """For an answer of at `least` so many tokens, if it was the last or nothing can have been evicted."""
+    """For an answer of at `least` so many tokens. All cached blocks are evicted once the free ones reach the margin."""
     size: int = options["block_size"]
     n_blocks = sum(each.query.n * (each.query.length // size + 2) for each in source.all_requests)
+    is_kept = n_blocks <= options["num_blocks"] * (1 - (options["safety_margin"] or _USUAL_MARGIN))
     shared = min(source.n_shared, source.n_prompt)
-    is_kept = not source.since or n_blocks <= options["num_blocks"]
     return shared - shared % size if is_kept and source.earlier.query.max_tokens >= least else 0
 
 
