@@ -33,7 +33,8 @@ def main():
             names = ("requests", "hits", "promised", "evictions", "preemptions", "restores", "alarms")
             print(", ".join(f"{counts[name]:,} {name}" for name in names), flush=True)
         if is_done:
-            return bool(counts["alarms"])
+            break
+    return bool(counts["alarms"])
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ def test_a_planted_fault_is_caught_shrunk_to_requests_in_turn_and_explained(name
 def test_every_fault_still_applies_to_the_source():
     for fault in FAULTS.values():
         compile(edited((SOURCE / fault.file).read_text(encoding="utf-8"), fault), fault.name, "exec")
-    assert {fault.kind.partition(":")[0] for fault in FAULTS.values()} == {f"S{n}" for n in range(1, 13)}
+    assert {fault.kind.partition(":")[0] for fault in FAULTS.values()} == {f"S{n}" for n in range(1, 15)}
 
 
 UNSALTED = planted(FAULTS["salt-is-ignored"])

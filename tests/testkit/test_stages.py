@@ -129,7 +129,8 @@ def test_a_catalogued_fault_is_excused_only_on_request(run):
     assert (done.exit_code, report["results"][0]["catalogue"]) == (0, {"divide-spoils": "known"})
 
 
-def test_the_catalogue_tells_what_a_change_has_fixed(run):
+@pytest.mark.usefixtures("run")
+def test_the_catalogue_tells_what_a_change_has_fixed():
     result = kvcheck.find_faults(Cured(), "qwen2", baseline=Relapsed(), stages=["catalogue"])
     assert (result.verdict, [each.catalogued.name for each in result.fixed]) == ("passed", ["divide-spoils"])
 
@@ -217,3 +218,11 @@ def test_a_run_goes_on_in_the_middle_of_its_short_cases():
         result = search.result
         assert result.is_cut_short == bool(n_tours)
     assert (result.short, result.tally.n_ops) == (whole.short, whole.tally.n_ops)
+
+
+def test_shards_merge_though_only_one_has_a_catalogued_fault(run, command):
+    for shard in (1, 2):
+        run("Cured", f"--examples 2 --length 2 --shard {shard}/2")
+        Path("r.json").rename(f"{shard}.json")
+    done = command("merge 1.json 2.json")
+    assert (done.exit_code, "1 fault found in this engine before: 1 not there" in done.stdout) == (0, True)

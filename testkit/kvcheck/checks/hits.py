@@ -10,7 +10,7 @@ from kvcheck.cases.outcome import Failure, Kind, Outcome, Served, Status
 from kvcheck.cases.requests import Reset
 from kvcheck.checks.check import Check, Failed, Reply
 from kvcheck.protocols.client import Answer, common_length
-from kvcheck.protocols.promises import Event, is_plain, sources
+from kvcheck.protocols.promises import Event, Source, is_plain, sources
 
 _FEWEST_LOST, _LEAST_SHARE = 4, 1 / 3
 """Against a baseline, a loss counts if it is so many tokens, and more than this share of what that reuses."""
@@ -60,14 +60,16 @@ class Hits(Check):
         if not is_plain(answer):
             self.count(obstacle="the request did not run alone and to its end")
             return
-        _require_no_more_work(answer)
-        self._require_the_promised(reply)
+        earlier = [*sources(answer.query, reply.events[: reply.events.index(answer)])]
+        if any(answer.reused <= source.n_shared for source in earlier):  # a larger claim is the reuse check's business
+            _require_no_more_work(answer)
+        self._require_the_promised(reply, earlier)
 
-    def _require_the_promised(self, reply: Reply) -> None:
+    def _require_the_promised(self, reply: Reply, earlier: Sequence[Source]) -> None:
         query, reused = reply.answer.query, reply.answer.reused or 0
         offers = [
             (promise.n_tokens(source), promise.text, source.earlier.query.id)
-            for source in sources(query, reply.events[: reply.events.index(reply.answer)])
+            for source in earlier
             if source.n_shared
             for promise in reply.features.promises
         ]

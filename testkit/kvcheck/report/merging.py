@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kvcheck.errors import UsageError
 from kvcheck.report.contents import Report
-from kvcheck.search.results import Result
+from kvcheck.search.results import OTHERS, Result
 
 _MOST_NAMED = 8
 
@@ -25,7 +25,8 @@ def merged(reports: Mapping[str, Report]) -> Report:
     for row in parts.values():
         _require_same_settings({name: reports[name] for name in row})
         result = functools.reduce(Result.joined, row.values())
-        results.append(replace(result, trouble=result.trouble or _gap({name: reports[name] for name in row})))
+        gap = _gap({name: reports[name] for name in row}) if result.name != OTHERS else ""  # a shard may have none
+        results.append(replace(result, trouble=result.trouble or gap))
     seeds = {report.seed for report in reports.values()}
     filed = {key: commands for report in reports.values() for key, commands in report.filed.items()}
     seed = first.seed if len(seeds) == 1 else None

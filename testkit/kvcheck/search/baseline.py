@@ -11,6 +11,7 @@ from kvcheck.cases.outcome import Cause, Failure, Outcome, Status
 from kvcheck.checks.hits import can_lose_a_hit, with_lost_hits
 from kvcheck.checks.support import LOST_SUPPORT
 from kvcheck.errors import UsageError
+from kvcheck.findings.catalogue import catalogue_of
 from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.patterns import are_silent, stable_words
 from kvcheck.levels import level_of
@@ -137,6 +138,11 @@ class Baseline:
         """With its standing, once it is shrunk and has been replayed. `run` runs a case on the new build's `pool`."""
         case, outcome = finding.case, finding.outcome
         other = self.beside(case, outcome)
+        lacking = case.context.changed().keys() - within_reach(case, self.pool.target).context.changed().keys()
+        if lacking and not other.failure:  # it has passed another case than this
+            if self._has_the_catalogued(finding):
+                return replace(finding, standing=Standing.OLD)
+            return replace(finding, in_baseline=Outcome(unsupported=f"it has no option {min(lacking)}"))
         if other.unsupported and not other.steps:
             if arch := self._inherited_from(finding, pool):
                 return replace(finding, standing=Standing.OLD, carried_to=arch)
@@ -164,6 +170,10 @@ class Baseline:
         standing = Standing.OLD if n_old else Standing.UNCLEAR
         is_new = _by_chance(n_new, n_old, n_runs) <= _CLEARLY
         return replace(finding, standing=Standing.NEW if is_new else standing, rates=(n_new, n_old, n_runs))
+
+    def _has_the_catalogued(self, finding: Finding) -> bool:
+        faults = (each for each in catalogue_of(self.pool.target) if each.citation == finding.catalogued)
+        return any(fault.explains(fault.case, self.run(fault.case), self.run) for fault in faults)
 
     def _inherited_from(self, finding: Finding, pool: Pool) -> str | None:
         """An architecture that both builds have, and on which both fail the finding's steps in the same way."""

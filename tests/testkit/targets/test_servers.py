@@ -193,3 +193,23 @@ def test_logprobs_in_columns_are_read_with_their_token_ids():
         client.wait()
     assert client.answers["a"].completions == [[(6, -3.0, (-0.5, -1.0, -1.5, -2.0, -2.5))]]
     assert client.answers["a"].reused == 2
+
+
+@pytest.mark.needs("llama.cpp", "newest-llama.cpp")
+def test_an_old_fault_under_an_option_that_the_baseline_lacks_is_no_regression(command, newest_llama_cpp):
+    case = Case(
+        "llama", (Request("a", tuple(range(1, 46)), 3),), {}, ServerOptions(draft="model", kv_unified_per_slot=48)
+    )
+    kvcheck.save_case(case, "case.json")
+    done = command(f"replay case.json --lib {newest_llama_cpp} --baseline-lib {os.environ['KVCHECK_LLAMA_CPP']}")
+    assert (done.exit_code, "Also in the baseline, on llama: With drafts" in done.stdout) == (0, True), done.output
+
+
+@llama_cpp
+def test_a_reproducer_is_short_and_the_issue_gives_the_flags_and_the_model(command):
+    done = command(f"replay {ROOT}/findings/llama-server/fork-overwrites-restore.json --target llama-server")
+    [folder] = Path("kvcheck-findings").iterdir()
+    program, issue = ((folder / name).read_text(encoding="utf-8") for name in ("reproduce.py", "issue.md"))
+    assert ("confirmed without kvcheck" in done.stdout, len(program.splitlines()) <= 80) == (True, True)
+    assert re.search(r"llama-server --model model.gguf .*--parallel 2", issue)
+    assert "model.gguf (attached)" in issue

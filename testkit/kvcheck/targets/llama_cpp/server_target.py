@@ -13,7 +13,7 @@ from kvcheck.ext import Options, Reproducer, draft_model, is_trained, options_of
 from kvcheck.targets.llama_cpp import server
 from kvcheck.targets.llama_cpp.server_options import flags, option_menu, shifts_exactly
 from kvcheck.targets.llama_cpp.server_promises import LEVERS, Promises
-from kvcheck.targets.llama_cpp.short_program import is_plain, short_program
+from kvcheck.targets.llama_cpp.short_program import fits_a_short_program, short_program
 from kvcheck.targets.llama_cpp.target import FromABuild, LlamaCppTarget, arithmetic_of, pins_of
 from kvengine import Model
 
@@ -104,7 +104,7 @@ class LlamaServerTarget(FromABuild):
         own, plainly = self._arguments(model, options), self._arguments(model, plain)
         shifts_at = self.features(model, options).capacity if options["context_shift"] else 0
         title = f"Written for llama-server {self.version}, which it takes from $LLAMA_SERVER."
-        if is_plain(outcome):
+        if fits_a_short_program(outcome):
             text = short_program(
                 outcome,
                 title=f"{title} It fails if the fault shows.",

@@ -77,7 +77,7 @@ _SHIFTS = """
 _USUAL = {"n_cmpl": 1, "id_slot": -1, "cache_prompt": True}
 
 
-def is_plain(outcome: Outcome) -> bool:
+def fits_a_short_program(outcome: Outcome) -> bool:
     """Whether no step comes in the middle of an answer."""
     return not any(isinstance(step.op, Abort) or getattr(step.op, "steps", None) for step in outcome.sent)
 
