@@ -102,7 +102,7 @@ def test_the_commands_run(shell, lines):
     for line in map(briefly, lines):
         done = shell(line)
         may_find = any(word in line for word in NEEDS) and not re.search("--known|--baseline", line)
-        is_too_brief = done.stderr.startswith("kvcheck: inconclusive") and "there were no hits" in done.stderr
+        is_too_brief = re.match(r"(?s)kvcheck: inconclusive.*(there were no hits|gave no logprob)", done.stderr)
         has_found = done.returncode == 1 and may_find and re.search(r"(?m)^(failed: [1-9]|replay: )", done.stdout)
         assert done.returncode == 0 or has_found or is_too_brief, f"{line}\n{done.stdout}{done.stderr}"
         assert "Traceback" not in done.stderr, f"{line}\n{done.stderr}"

@@ -42,7 +42,7 @@ def test_the_report_counts_what_each_check_judged_and_why_it_could_not(command):
 
 def test_the_same_checks_judge_a_server(command):
     report = checks_of(command, "run llama --target server --examples 2")
-    assert list(report["checks"]) == ["logits", "refusals", "returns", "reuse", "shape"]
+    assert list(report["checks"]) == ["hits", "logits", "refusals", "returns", "reuse", "shape"]
     assert report["checks"]["returns"]["judged"] == report["results"][0]["reached"]["requests"]
 
 

@@ -29,7 +29,7 @@ def test_a_verbose_run_has_a_table_and_leaves_nothing_behind(command, tmp_path):
         ("mamba2", "recurrent"),
         ("granitehybrid", "hybrid"),
     ]
-    assert "q8_0 is too blunt to show" in done.output
+    assert "with a cache of q8_0, rounding would hide" in done.output
     assert not list(tmp_path.iterdir())
 
 
@@ -88,7 +88,7 @@ def test_make_writes_what_load_reads_and_run_fuzzes(command):
     assert kvengine.Model.load("deep/x.gguf").fingerprint == tiny_model("gemma3", seed=2, window=5).fingerprint
     done = command("run --model deep/x.gguf --examples 2 --verbose")
     assert (done.exit_code, bool(re.search(r"gemma3 +iswa .* passed", done.output))) == (0, True)
-    assert "q8_0 is too blunt" not in done.output  # it is not drawn for a file, so its bluntness is beside the point
+    assert "with a cache of q8_0" not in done.output  # it is not drawn for a file, so its bluntness is beside the point
 
 
 @pytest.mark.parametrize(
