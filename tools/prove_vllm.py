@@ -259,8 +259,8 @@ def cases_of_a_run(target, archs, seed):
             yield "short", arch, SERVING.lay_out(target, tour).case
 
 
-def caught(name, seed, archs=ONE_OF_EACH_KIND):
-    """The first of a default run's cases that fails only with the fault, and that no known entry excuses."""
+def catches(name, seed, archs=ONE_OF_EACH_KIND):
+    """Each of a default run's cases that fails only with the fault, and that no known entry excuses."""
     target, known = kvcheck.load_target("vllm"), load_known(KNOWN)
     for index, arch, case in cases_of_a_run(target, archs, seed):
         with planted(name):
@@ -270,8 +270,7 @@ def caught(name, seed, archs=ONE_OF_EACH_KIND):
         )
         if outcome.failure and not excused and not kvcheck.run_case(target, case).failure:
             assert not outcome.failure.message.startswith(("TypeError", "AttributeError")), "the wrapper is out of date"
-            return f"{arch} {index}", outcome.failure
-    return None
+            yield f"{arch} {index}", outcome.failure
 
 
 def main():
@@ -283,7 +282,7 @@ def main():
         python = subprocess.check_output(["ci/install-vllm"], text=True).strip()
         return subprocess.run([python, "-m", "tools.prove_vllm", *sys.argv[1:]], check=False).returncode
     for name in arguments.names or FAULTS:
-        case, failure = caught(name, arguments.seed) or ("MISSED", None)
+        case, failure = next(catches(name, arguments.seed), ("MISSED", None))
         n_missed += not failure
         print(f"{FAULTS[name][0]:<4}{name:<44}{case:<18}{failure.message[:80] if failure else ''}", flush=True)
     return bool(n_missed)

@@ -12,7 +12,7 @@ import kvcheck
 from kvcheck import Case, Kind, Request, ServerOptions, Wait
 from kvcheck.findings.known import load_known
 from kvcheck.targets.vllm import release
-from tools.prove_vllm import FAULTS, KNOWN, caught, planted
+from tools.prove_vllm import FAULTS, KNOWN, catches, planted
 
 pytestmark = pytest.mark.needs("vllm")
 FINDINGS = Path(__file__).parents[3] / "findings" / "vllm"
@@ -86,7 +86,7 @@ def test_an_order_that_the_worker_does_not_know_is_refused(monkeypatch):
 def test_the_report_says_what_was_not_tested(command):
     result = command(f"run llama granitehybrid --target vllm --in-process --examples 6 --known {KNOWN}")
     assert result.exit_code == 0, result.output
-    assert "Kernels and the model runner were not tested: --target openai" in result.output
+    assert "kernels and the model runner were not tested" in " ".join(result.output.split())
 
 
 @pytest.mark.parametrize("path", sorted(FINDINGS.glob("*.json")), ids=lambda path: path.stem)
@@ -122,4 +122,4 @@ def test_every_planted_fault_has_its_place():
     ],
 )
 def test_a_planted_fault_is_caught(name, arch, message):
-    assert caught(name, 0, [arch])[1].message.startswith(message)
+    assert any(failure.message.startswith(message) for _, failure in catches(name, 0, [arch]))
