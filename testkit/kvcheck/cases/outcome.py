@@ -224,6 +224,9 @@ class Outcome:
     """What the target was running on the side, for the oracle, when it crashed or hung."""
     checks: Counter[Occasion] = field(default_factory=Counter)
 
+    def reused_by(self, request: str | None) -> int:
+        return next((each.reused or 0 for each in self.served if each.id == request), 0)
+
     @property
     def sent(self) -> tuple[Step, ...]:
         """The steps that reached the target, probes included."""

@@ -9,8 +9,8 @@ from dataclasses import replace
 from kvcheck.cases.outcome import Failure, Kind, Outcome, Served, Status
 from kvcheck.cases.requests import Reset
 from kvcheck.checks.check import Check, Failed, Reply
-from kvcheck.protocols.client import Answer, common_length
-from kvcheck.protocols.promises import Event, Source, is_plain, sources
+from kvcheck.protocols.client import Answer
+from kvcheck.protocols.promises import Event, Source, is_plain, most_left_by, sources
 
 _FEWEST_LOST, _LEAST_SHARE = 4, 1 / 3
 """Against a baseline, a loss counts if it is so many tokens, and more than this share of what that reuses."""
@@ -18,8 +18,7 @@ _AGAINST_THE_BASELINE = "the baseline reuses them"
 
 
 def _for_control(failure: Failure, outcome: Outcome) -> Failure:
-    reused = next((each.reused or 0 for each in outcome.served if each.id == failure.request), 0)
-    return replace(failure, allowed=min(failure.allowed, reused))
+    return replace(failure, allowed=min(failure.allowed, outcome.reused_by(failure.request)))
 
 
 LOST_HIT = Kind(
@@ -98,12 +97,10 @@ def _require_nothing_from_before_a_reset(answer: Answer, events: Sequence[Event]
     resets = [i for i, each in enumerate(events[: events.index(answer)]) if isinstance(each, Reset)]
     if not resets or answer.query.n > 1:
         return
-    most, prompt = 0, answer.query.prompt
+    most = 0
     for i, other in enumerate(events):
         if isinstance(other, Answer) and other is not answer and (i > resets[-1] or other.outlasted or other.aborted):
-            for text in map(other.text, range(other.query.n)):
-                common = common_length(text, prompt)
-                most = max(most, other.query.length if common == len(text) else common)  # it may be ahead of its news
+            most = max(most, most_left_by(other, answer.query.prompt))
     if (answer.reused or 0) > most:
         message = f"request {answer.query.id} reused {answer.reused} tokens, and only {most} came after the reset"
         raise Failed(STALE_HIT, message, request=answer.query.id, allowed=most)

@@ -2,7 +2,7 @@
 
 from kvcheck.cases.outcome import Kind
 from kvcheck.checks.check import Check, Failed, Reply
-from kvcheck.protocols.client import common_length
+from kvcheck.protocols.promises import most_left_by
 
 _BY_CHANCE = 7
 """A server that has seen a billion texts has so many random tokens in common with one, once in 500,000 times."""
@@ -55,7 +55,5 @@ def _longest_seen(reply: Reply) -> int:
     for other in reply.answers:
         same_key = (other.query.salt, other.query.adapter) == (query.salt, query.adapter)
         if same_key and (other is not reply.answer or query.n > 1):
-            for text in map(other.text, range(other.query.n)):
-                common = common_length(text, query.prompt)
-                lengths.append(other.query.length if common == len(text) else common)  # it may be ahead of its news
+            lengths.append(most_left_by(other, query.prompt))
     return min(max(lengths), len(query.prompt))

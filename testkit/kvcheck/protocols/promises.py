@@ -76,6 +76,15 @@ def is_plain(answer: Answer) -> bool:
     return is_whole and not answer.alongside and not answer.outlasted and query.n == 1
 
 
+def most_left_by(answer: Answer, prompt: tuple[int, ...]) -> int:
+    """The longest prefix of the prompt that the server may have computed for an answer. It may be ahead of its news."""
+    lengths = []
+    for text in map(answer.text, range(answer.query.n)):
+        common = common_length(text, prompt)
+        lengths.append(answer.query.length if common == len(text) else common)
+    return max(lengths)
+
+
 def sources(query: Query, past: Sequence[Event]) -> Iterator[Source]:
     """The latest first."""
     for i, earlier in reversed([*enumerate(past)] if query.cache and not query.images else ()):

@@ -88,9 +88,14 @@ def describe_doubt(result: Result) -> str:
 
 
 def _unjudged(result: Result, check: str, why: str = "") -> str:
-    counts = Counter({each.obstacle: n for each, n in result.checks.items() if each.check == check})
-    total, judged = counts.total(), counts.pop("", 0)
-    return f"the check of {check} judged {judged:,} of {total:,}, as {why or counts.most_common(1)[0][0]}"
+    judged, obstacles = result.checks[Occasion(check)], _obstacles(result, check)
+    total = judged + obstacles.total()
+    return f"the check of {check} judged {judged:,} of {total:,}, as {why or obstacles.most_common(1)[0][0]}"
+
+
+def _obstacles(result: Result, check: str) -> Counter[str]:
+    """How often each kept a check from judging."""
+    return +Counter({each.obstacle: n for each, n in result.checks.items() if each.check == check and each.obstacle})
 
 
 def describe_oracle(result: Result) -> str:
@@ -187,13 +192,12 @@ def _limit_remarks(result: Result) -> Iterator[str]:
     hidden = result.controls_that_were(Fate.HIDDEN) + result.controls_that_were(Fate.OLD)
     if hidden := [control for control in hidden if control not in result.controls_that_were(Fate.CAUGHT)]:
         yield f"a fault that is there already would hide {', or '.join(dict.fromkeys(hidden))}"
-    obstacles = {each.obstacle for each in +result.checks if each.check == "logits"}
-    if obstacles - {"", NEAR_TIE} and not result.lapses:
-        why = Counter({each.obstacle: n for each, n in result.checks.items() if each.check == "logits"})
-        share = 1 - why.pop("", 0) / (why.total() + result.checks[Occasion("logits")])
+    judged, why = result.checks[Occasion("logits")], _obstacles(result, "logits")
+    if why.keys() - {NEAR_TIE} and not result.lapses:
+        share = 1 - judged / (judged + why.total())
         yield f"up to {math.ceil(10 * share) * 10}% of the tokens were not judged, as {why.most_common(1)[0][0]}"
     if not result.checks[Occasion("window")]:
-        yield from (f"the window was not checked: {each.obstacle}" for each in +result.checks if each.check == "window")
+        yield from (f"the window was not checked: {obstacle}" for obstacle in _obstacles(result, "window"))
     if not result.checks[Occasion("hits")] and not is_replay and result.essential:
         yield "no request was promised a hit, so only a baseline could have shown a lost one"
     for name, length in () if is_replay else result.thresholds.items():

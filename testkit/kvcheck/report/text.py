@@ -11,7 +11,7 @@ from kvcheck.checks.hits import LOST_HIT
 from kvcheck.findings.finding import Finding
 from kvcheck.report.contents import Commands, Fault, Report
 from kvcheck.report.scope import describe_known, describe_scope
-from kvcheck.report.wording import in_words, sentence
+from kvcheck.report.wording import counted, in_words, sentence
 from kvcheck.search.results import Result, Verdict
 
 _COMPARED = {"fixed": "Fixed", "old": "Also in the baseline", "unclear": "Perhaps in the baseline"}
@@ -152,11 +152,7 @@ def describe_verdict(report: Report) -> str:
     verdicts, n = Counter(result.verdict for result in report.searched), len(report.faults)
     rows = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in Verdict if verdicts[verdict])
     counts = [f"{n} new", *(f"{len(e)} {name}" for name, e in report.comparison.items() if e or name != "unclear")]
-    found = (
-        f"{', '.join(counts)} against {report.baseline}"
-        if report.baseline
-        else f"{n} {'finding' if n == 1 else 'findings'}"
-    )
+    found = f"{', '.join(counts)} against {report.baseline}" if report.baseline else counted(n, "finding")
     if not n and report.verdict is Verdict.INCONCLUSIVE and not verdicts[Verdict.INCONCLUSIVE]:
         rows += "; the catalogue was not finished"
     is_open = report.interrupted and not n

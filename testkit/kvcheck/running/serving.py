@@ -189,8 +189,8 @@ class ServingTrial(Trial):
         sent = self._send(op)
         for answer in [each for id, each in self._answers.items() if not each.n_open and id not in self._ended]:
             self._ended[answer.query.id] = len(self.steps) - 1
-            reply = Reply(answer=answer, answers=self._answers.values(), features=self._features)
-            reply = replace(reply, events=self._events if answer in self._events else ())
+            events = self._events if answer in self._events else ()
+            reply = Reply(answer=answer, answers=self._answers.values(), features=self._features, events=events)
             for check in self.checks:
                 check.on_reply(reply)
             if not (self._judge and self._judge.disturbs):

@@ -24,7 +24,7 @@ def with_cure(finding: Finding, pool: Pool) -> Finding:
     assert isinstance(target, ServingTarget)
     for lever in levers(target, finding.case):
         outcome = pool.run(with_settings(target, finding.case, lever))
-        reused = next((each.reused or 0 for each in outcome.served if each.id == failure.request), 0)
+        reused = outcome.reused_by(failure.request)
         if reused >= failure.allowed and not outcome.failure:
             explanation = f"{failure.explanation} With {lever_in_words(lever)}, it reuses {reused}."
             outcome = replace(finding.outcome, failure=replace(failure, explanation=explanation))

@@ -245,10 +245,15 @@ class Result:
         return bool(self.catalogue) and self.controls is None
 
     @property
+    def is_unopened(self) -> bool:
+        """Whether the target has lacked the model or the options of every case so far."""
+        return 0 < self.n_cases == self.n_unopened
+
+    @property
     def is_cut_short(self) -> bool:
         """Whether the run ended before the catalogue and the short cases did."""
         is_unfinished = Sighting.WAITING in self.catalogue.values() or self.short.n_tours_done < self.short.n_tours
-        return is_unfinished and not 0 < self.n_cases == self.n_unopened
+        return is_unfinished and not self.is_unopened
 
     @property
     def is_thin(self) -> bool:
@@ -260,7 +265,7 @@ class Result:
     def verdict(self) -> Verdict:
         if self.findings:
             return Verdict.FAILED
-        if self.n_cases and self.n_unopened == self.n_cases and not self.trouble:
+        if self.is_unopened and not self.trouble:
             return Verdict.SKIPPED
         if self.is_only_catalogue and {*self.catalogue.values()} == {Sighting.CANNOT_RUN}:
             return Verdict.SKIPPED

@@ -114,7 +114,7 @@ class Sweep:
         if len(self.results) <= MANY_ROWS or Stage.DRAWN not in (self.options.stages or STAGES):
             return False
         alike = (each for each in self.results if each.memory == result.memory)
-        return next((each for each in alike if not 0 < each.n_cases == each.n_unopened), result) is not result
+        return next((each for each in alike if not each.is_unopened), result) is not result
 
     def _others(self, result: Result) -> Iterator[None]:
         recipe, target = replace(next(iter(self.subjects.values())).recipe, arch=""), self.pool.target
