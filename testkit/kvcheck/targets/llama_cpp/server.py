@@ -1,5 +1,6 @@
 """A llama-server process, and its own dialect of requests."""
 
+import json
 import os
 import re
 import tempfile
@@ -22,12 +23,13 @@ class LlamaServer:
         self._fixed = fixed_fields(ascii_only=ascii_only)
         self._folder = tempfile.TemporaryDirectory()
         self._counts: Counter[str] = Counter()
+        self._finished: set[str] = set()
         own = ["--host", "127.0.0.1", "--port", "0", "--offline", "--slot-save-path", self._folder.name]
         self._process = Launched(
             [program, "--model", model, *flags.split(), *own],
             cwd=cwd,
             environment={name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")},
-            listening=r"listening on (http://\S+)\n",
+            listening=r"listening on (http://\S+)\s",
             last_words=r"(?:\w+\.cpp:\d+: |what\(\): +)(.*)",
         )
         self.url = self._process.url
@@ -40,7 +42,7 @@ class LlamaServer:
 
     def step(self) -> list[Update]:
         with self._process.watched():
-            return self._streams.step()
+            return [self._with_refusal(update) for update in self._streams.step()]
 
     def abort(self, id: str) -> None:
         self._streams.abort(id)
@@ -55,6 +57,10 @@ class LlamaServer:
     def erase_slot(self, slot: int) -> None:
         self._act(slot, "erase", 0)
 
+    def call(self, path: str, body: Any = None) -> Any:
+        with self._process.watched():
+            return json.loads(self._streams.call(path, body)[1])
+
     def counts(self) -> Mapping[str, int]:
         log = self._process.log()
         return self._counts + Counter({event: len(re.findall(words, log)) for event, words in _LOGGED.items()})
@@ -65,12 +71,22 @@ class LlamaServer:
 
     def _parse(self, id: str, event: Any) -> Iterator[Update]:
         if event.get("stop"):
+            self._finished.add(id)
             timings = event["timings"]
             self._counts["rejected drafts"] += timings.get("draft_n", 0) - timings.get("draft_n_accepted", 0)
-            yield Update(id, reused=timings["cache_n"], computed=timings["prompt_n"])
+            if "cache_n" in timings:
+                yield Update(id, reused=timings["cache_n"], computed=timings["prompt_n"])
+            else:  # older builds say only what they computed
+                yield Update(id, reused=event["tokens_evaluated"] - timings["prompt_n"])
         else:  # older builds give no logprobs for an accepted draft
             tokens = [listed_token(entry) for entry in event.get("completion_probabilities", ())]
             yield Update(id, tokens or [Token(token) for token in event["tokens"]], event["index"])
+
+    def _with_refusal(self, update: Update) -> Update:
+        """Older builds send an error in a field of their own, which is no part of an event's data. They log it too."""
+        is_cut_off = update.ended and update.id not in self._finished
+        errors = re.findall(r"send_error: .*?error: (.*)", self._process.log()) if is_cut_off else []
+        return Update(update.id, refusal=errors[-1]) if errors else update
 
     def _act(self, slot: int, action: str, file: int) -> None:
         with self._process.watched():

@@ -1,41 +1,40 @@
-"""The options of llama-server that touch its cache, and the flags for them."""
+"""The options of llama-server that touch its cache, and a build's flags for them."""
 
-import functools
-import subprocess
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kvcheck import AnyModel
 from kvcheck.ext import Options
+from kvcheck.targets.llama_cpp.server_help import Help
 from kvengine import Model
 
-_FLAGS = {
-    "n_seq_max": "--parallel",
-    "n_ctx": "--ctx-size",
-    "n_batch": "--batch-size",
-    "n_ubatch": "--ubatch-size",
-    "n_draft": "--spec-draft-n-max",
+_SPELLINGS = {
+    "n_seq_max": ("--parallel",),
+    "n_ctx": ("--ctx-size",),
+    "n_batch": ("--batch-size",),
+    "n_ubatch": ("--ubatch-size",),
+    "cache_type": ("-ctk",),
+    "draft": ("-md",),
+    "n_draft": ("--spec-draft-n-max", "--draft-max"),
+    "ctx_checkpoints": ("--ctx-checkpoints", "--swa-checkpoints"),
+    "context_shift": ("--context-shift", "--no-context-shift"),
 }
 """The other options are named after their flags."""
-_ALWAYS = "--threads 1 --threads-http 16 --fit off --no-warmup --no-webui --no-jinja --log-verbosity 4"
-_DRAFTS = {
-    None: "",
-    "model": "--spec-type draft-simple -md draft.gguf --spec-draft-p-min 0 -td 1 -ctkd f32 -ctvd f32",
-    "ngram": "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
+_ALWAYS = {"--threads": 1, "--threads-http": 16, "--fit": "off", "--warmup": False, "--webui": False, "--jinja": False}
+_DRAFTS: Mapping[str | None, Mapping[str, Any]] = {
+    None: {},
+    "model": {"-md": "draft.gguf", "--draft-p-min": 0, "-td": 1, "-ctkd": "f32", "-ctvd": "f32"},
+    "ngram": {"--spec-ngram-simple-size-n": 2, "--spec-ngram-simple-size-m": 3},
 }
+_SPEC_TYPES = {"model": "draft-simple", "ngram": "ngram-simple"}
 
 
-def option_menu(program: Path, model: AnyModel) -> Mapping[str, Sequence[Any]]:
-    """None leaves the flag out."""
+def all_options(help: Help, model: AnyModel) -> Mapping[str, Sequence[Any]]:
+    """Those of any build. None leaves the flag out."""
     spec, exact = model.memory_spec, shifts_exactly(model)
     lossy = bool(spec.windows or spec.states)
+    ngram_drafts = ("ngram",) if help.spelling(*_DRAFTS["ngram"]) else ()
     model_drafts = ("model", "model") if isinstance(model, Model) else ()
-    in_some_builds = {
-        "checkpoint_every_n_tokens": (None, 8, 32) if lossy else (None,),
-        "checkpoint_min_step": (None, 8, 32) if lossy else (None,),
-        "kv_unified_per_slot": (None, None, 48, 128),
-    }
     return {
         "n_seq_max": (None, 1, 1, 2, 2, 3),
         "kv_unified": (None, None, True, False),
@@ -48,14 +47,28 @@ def option_menu(program: Path, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         "cont_batching": (None, None, None, False),
         "cache_type": ("f32",) * 9 + ("f16",),
         "flash_attn": (False,) * 9 + (True,),
-        "draft": (None, None, None, None, None, "ngram", *model_drafts),
+        "draft": (None, None, None, None, None, *ngram_drafts, *model_drafts),
         "n_draft": (3, 1, 6),
         "ctx_checkpoints": (None, None, None, 0, 1, 2) if lossy else (None,),
         "swa_full": (None, None, None, True) if spec.windows else (None,),
         "cache_reuse": (None, 1, 2, 4) if exact else (None,),
         "context_shift": (None, True) if exact else (None,),
-        **{name: values for name, values in in_some_builds.items() if f"{_flag(name)} " in _help(program)},
+        "checkpoint_every_n_tokens": (None, 8, 32) if lossy else (None,),
+        "checkpoint_min_step": (None, 8, 32) if lossy else (None,),
+        "kv_unified_per_slot": (None, None, 48, 128),
     }
+
+
+def option_menu(help: Help, model: AnyModel) -> Mapping[str, Sequence[Any]]:
+    return {name: values for name, values in all_options(help, model).items() if help.spelling(*_spellings(name))}
+
+
+def lacking(help: Help, model: AnyModel) -> list[str]:
+    """What would be drawn for this model, if the build had it."""
+    drawn = [name for name, values in all_options(help, model).items() if len(values) > 1]
+    names = [name for name in drawn if not help.spelling(*_spellings(name))]
+    names += [] if help.spelling(*_DRAFTS["ngram"]) else ["drafts by ngram"]
+    return [f"{name} (not in this build)" for name in names]
 
 
 def shifts_exactly(model: AnyModel) -> bool:
@@ -65,22 +78,30 @@ def shifts_exactly(model: AnyModel) -> bool:
     return one_layer and spec.kind == "kv" and not spec.patch_width and spec.n_positions == 2**31 - 1
 
 
-def flags(options: Options) -> list[str]:
+def flags(help: Help, options: Options) -> list[str]:
     rest = dict(options)
-    cache_type, draft = rest.pop("cache_type"), rest.pop("draft")
-    words = ["-ctk", cache_type, "-ctv", cache_type, "--flash-attn", "on" if rest.pop("flash_attn") else "off"]
-    for name, value in rest.items():
-        if isinstance(value, bool):
-            words.append(_flag(name if value else f"no_{name}"))
-        elif value is not None and (draft or name != "n_draft"):
-            words += [_flag(name), str(value)]
-    return [*words, *_DRAFTS[draft].split(), *_ALWAYS.split()]
+    cache_type, draft = rest.pop("cache_type", None), rest.pop("draft", None)
+    if not draft:
+        rest.pop("n_draft", None)
+    values = {"-ctk": cache_type, "-ctv": cache_type}
+    values["--context-shift"] = bool(rest.pop("context_shift", None))  # some builds shift unless told not to
+    values |= {help.spelling(*_spellings(name)) or name: value for name, value in rest.items()}
+    values["--spec-type"] = help.says("--spec-type", f"({_SPEC_TYPES[draft]})") if draft else None
+    values |= {**_DRAFTS[draft], **_ALWAYS, "--log-verbosity": help.says("--log-verbosity", r"(\d): trace")}
+    return [word for flag, value in values.items() for word in _words(help, flag, value)]
 
 
-def _flag(name: str) -> str:
-    return _FLAGS.get(name, "--" + name.replace("_", "-"))
+def _words(help: Help, flag: str, value: Any) -> Iterator[str]:
+    """Where a build has only one of a flag and its opposite, the other is its default."""
+    if isinstance(value, bool) and help.spelling(flag) and help.takes_a_value(flag):
+        value = "on" if value else "off"
+    if value is False:
+        flag = f"--no-{flag.removeprefix('--')}"
+    if value is not None and help.spelling(flag):
+        yield flag
+        if not isinstance(value, bool):
+            yield str(value)
 
 
-@functools.cache
-def _help(program: Path) -> str:
-    return subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
+def _spellings(name: str) -> tuple[str, ...]:
+    return _SPELLINGS.get(name, ("--" + name.replace("_", "-"),))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from kvcheck import AnyModel, RestoreSlot, SaveSlot
 from kvcheck.ext import Answer, Options, Promise, Source, common_length
+from kvcheck.targets.llama_cpp.server_help import Help
 
-_USUAL_SIMILARITY = 0.1
 _BEFORE_THE_END = 68
 """A checkpoint is taken 4 tokens before a prompt's end. Older builds take none within 64 tokens of the last."""
 LEVERS = {
@@ -27,12 +27,13 @@ LEVERS = {
 class Promises:
     model: AnyModel
     options: Options
+    help: Help
 
     def __iter__(self) -> Iterator[Promise]:
         if self.options["context_shift"]:  # a slot may no longer hold the text that it was sent
             return
         yield Promise("it goes on from the previous request", self._past_the_window(self._previous))
-        if self.options["ctx_checkpoints"] is None and not self._can_rewind:
+        if self.help.spelling("--ctx-checkpoints") and self.options["ctx_checkpoints"] is None and not self._can_rewind:
             yield Promise("it keeps a checkpoint near the end of the previous prompt", self._checkpoint)
         yield Promise("it finds a conversation again in its RAM cache", self._past_the_window(self._ram_cache))
         yield Promise("it finds a conversation again in a slot's file", self._past_the_window(self._slot_file))
@@ -69,7 +70,7 @@ class Promises:
         are_in_turn = len(others) == len(source.since) and not any(each.alongside for each in others)
         are_free = all(each.query.slot is None for each in (source.earlier, *others))
         is_due = source.goes_on and are_unrelated and are_in_turn and are_free and self._gets_its_slot(source)
-        return source.n_shared if is_due and others and self.options["cache_ram"] is None else 0
+        return source.n_shared if is_due and others and self.options.get("cache_ram", 0) is None else 0
 
     def _slot_file(self, source: Source) -> int:
         match source.since:
@@ -86,8 +87,12 @@ class Promises:
             return query.slot == source.earlier.query.slot
         others = [each for each in source.all_requests if each is not source.earlier]
         is_nearest = self._can_rewind or all(_n_common(each, query.prompt) < source.n_shared for each in others)
-        least = _USUAL_SIMILARITY if similarity is None else similarity or 1
-        return is_nearest and source.n_shared > least * len(query.prompt) + 1
+        if similarity is None:
+            similarity = float(self.help.says("--slot-prompt-similarity", r"default: (\d\.\d+)") or 1)
+        whole = len(query.prompt)
+        if "cache_ram" not in self.options:  # such builds take the share of the slot's text
+            whole = max(whole, len(source.earlier.text()))
+        return is_nearest and source.n_shared > (similarity or 1) * whole + 1
 
 
 def _n_common(answer: Answer, prompt: tuple[int, ...]) -> int:

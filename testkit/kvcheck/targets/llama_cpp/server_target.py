@@ -11,8 +11,10 @@ from typing import Any
 from kvcheck import AnyModel, Case, Died, Features, Outcome, Unsupported, UsageError, tiny_model
 from kvcheck.ext import Options, Reproducer, draft_model, is_trained, options_of, write_text
 from kvcheck.targets.llama_cpp import server
-from kvcheck.targets.llama_cpp.server_options import flags, option_menu, shifts_exactly
+from kvcheck.targets.llama_cpp.server_help import Help, help_of, not_started
+from kvcheck.targets.llama_cpp.server_options import flags, lacking, option_menu, shifts_exactly
 from kvcheck.targets.llama_cpp.server_promises import LEVERS, Promises
+from kvcheck.targets.llama_cpp.server_slots import forks, slots_of
 from kvcheck.targets.llama_cpp.short_program import fits_a_short_program, short_program
 from kvcheck.targets.llama_cpp.target import FromABuild, LlamaCppTarget, arithmetic_of, pins_of
 from kvengine import Model
@@ -36,8 +38,12 @@ class LlamaServerTarget(FromABuild):
             raise UsageError(f"there is no llama-server near {self.build.library}; build with -DLLAMA_BUILD_SERVER=ON")
         self._program = programs[0]
 
+    @property
+    def _help(self) -> Help:
+        return help_of(self._program)
+
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
-        return option_menu(self._program, model)
+        return option_menu(self._help, model)
 
     def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
         n_slots = min(n_requests, _MOST_SLOTS)
@@ -54,30 +60,27 @@ class LlamaServerTarget(FromABuild):
         }
 
     def features(self, model: AnyModel, options: Options) -> Features:
-        n_slots = options["n_seq_max"] or 4
-        unified = options["n_seq_max"] is None or options["kv_unified"]
-        pool = -(-options["n_ctx"] // _CELLS) * _CELLS
-        share = pool if unified else -(-(pool // n_slots) // _CELLS) * _CELLS
-        limit = getattr(getattr(model, "hparams", None), "n_ctx_train", share)
-        capacity = min(share, options.get("kv_unified_per_slot") or share, limit)
+        slots = slots_of(self._program, model, options)
+        capacity = min(slots.capacity, getattr(getattr(model, "hparams", None), "n_ctx_train", slots.capacity))
         n_ubatch = options["n_ubatch"] or 512
         # Checkpoints are taken a micro-batch and 4 tokens before a prompt's end; in older builds, only past 64 tokens.
         checkpoints = (n_ubatch + 4, 64, 64) if model.memory_spec.kind not in ("kv", "sparse") else ()
         return Features(
             capacity=capacity,
-            pool=pool if unified else None,
-            fields=("n", "seed", "slot", "cache"),
+            pool=-(-options["n_ctx"] // _CELLS) * _CELLS if slots.are_unified else None,
+            fields=("n", "seed", "slot", "cache") if forks(self._program) else ("seed", "slot", "cache"),
             actions=("save_slot", "restore_slot", "erase_slot"),
-            n_slots=n_slots,
+            n_slots=slots.count,
             edges=[edge for edge in (n_ubatch, *checkpoints, options["n_batch"] or 2048) if edge < capacity],
             events=("hits", "evictions", "restores", "rejected drafts"),
-            promises=[*Promises(model, options)],
+            promises=[*Promises(model, options, self._help)],
             levers={name: values for name, values in LEVERS.items() if len(self.options(model).get(name, ())) > 1},
             shifts=bool(options["cache_reuse"] or options["context_shift"]),
             visible=functools.partial(server.after_shifts, n_ctx=capacity) if options["context_shift"] else tuple,
             cache_type=options["cache_type"],
             arithmetic=arithmetic_of(model, self.backend, flash_attn=options["flash_attn"]),
             hparams=pins_of(model, self.build),
+            untried=lacking(self._help, model) + ([] if forks(self._program) else ["n_cmpl (not in this build)"]),
         )
 
     def start(self, model: AnyModel, options: Options) -> server.LlamaServer:
@@ -95,7 +98,7 @@ class LlamaServerTarget(FromABuild):
         if "killed" in how and (model, options) != plain:
             self.start(*plain).close()
             raise Died(how, log)  # the build is sound, and aborts on this model or these options
-        raise UsageError("\n".join((f"{how}, as it started. Its log ends:", *log.splitlines()[-12:])))
+        raise not_started(how, log)
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         model, options = case.build_model(), options_of(self, case)
@@ -135,7 +138,7 @@ class LlamaServerTarget(FromABuild):
         device = "--device none" if self.backend == "cpu" else "--n-gpu-layers 999"
         return {
             "model": _file_of(model) or "model.gguf",
-            "flags": " ".join((*flags(options), device)),
+            "flags": " ".join((*flags(self._help, options), device)),
             "ascii_only": is_trained(model) or not isinstance(model, Model),
         }
 

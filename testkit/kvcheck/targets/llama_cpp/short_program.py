@@ -23,7 +23,7 @@ def started(flags):
         environment = {{name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}}
         child = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
         try:
-            while not (up := re.search(rb"listening on http://(\\S+)\\n", log.read_bytes())) and child.poll() is None:
+            while not (up := re.search(rb"listening on http://(\\S+)\\s", log.read_bytes())) and child.poll() is None:
                 time.sleep(0.01)
             yield up[1].decode()
         finally:
@@ -46,9 +46,10 @@ class Request:  # it is sent at once, and read later
         self.connection = post(server, "/completion", {{"prompt": prompt, **{fixed}, **fields}})
 
     def read(self):
-        for event in (json.loads(row.removeprefix(b"data:")) for row in self.connection.getresponse() if b"{{" in row):
-            self.refusal, timings = event.get("error"), event.get("timings", {{}})
-            self.reused, self.computed = timings.get("cache_n", self.reused), timings.get("prompt_n")
+        for event in (json.loads(row[row.index(b"{{") :]) for row in self.connection.getresponse() if b"{{" in row):
+            self.refusal, timings = event.get("error") or event.get("message"), event.get("timings", {{}})
+            if (computed := timings.get("prompt_n")) is not None:
+                self.reused, self.computed = timings.get("cache_n", len(self.query.prompt) - computed), computed
             for token in event.get("completion_probabilities") or [{{"id": id}} for id in event.get("tokens", ())]:
                 top = [-1e9 if each["logprob"] is None else each["logprob"] for each in token.get("top_logprobs", ())]
                 self.completions[event["index"]].append(Record(id=token["id"], logprob=token.get("logprob"), top=top))
