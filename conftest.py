@@ -18,7 +18,10 @@ pytest_plugins = ["pytester"]
 MODULES = {"transformers": ("transformers", "torch"), "mlx-lm": ("mlx_lm",), "cupy": ("cupy",)}
 PROGRAMS = {"cc": "cc", "graphviz": "dot", "chromium": "chromium", "actionlint": "actionlint"}
 NEWEST = "newest-llama.cpp"
-NEWEST_PREFIX = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvcheck/llama-cpp-python-0.3.38")
+OLDER = "older-llama.cpp"
+OLDER_BUILDS = ("6191", "8646")
+INSTALLED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvcheck")
+NEWEST_PREFIX = INSTALLED / "llama-cpp-python-0.3.38"
 
 
 def pytest_addoption(parser):
@@ -26,7 +29,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    names = ", ".join(("llama.cpp", NEWEST, "vllm", "cuda", "hub", *MODULES, *PROGRAMS))
+    names = ", ".join(("llama.cpp", NEWEST, OLDER, "vllm", "cuda", "hub", *MODULES, *PROGRAMS))
     config.addinivalue_line("markers", f"needs(*names): needs one or more of {names}")
 
 
@@ -42,6 +45,9 @@ def why_missing(name):
         return shutil.which(PROGRAMS[name]) is None and f"{PROGRAMS[name]} is not on PATH"
     if name == NEWEST:
         return not NEWEST_PREFIX.is_dir() and "run ci/install-newest-llama-cpp"
+    if name == OLDER:
+        absent = [each for each in OLDER_BUILDS if not (INSTALLED / f"llama.cpp-{each}").is_dir()]
+        return absent and f"run ci/install-llama-cpp {absent[0]}"
     if name == "hub":
         return not os.environ.get("KVCHECK_DOWNLOADS") and "set KVCHECK_DOWNLOADS=1 to download real models"
     try:
@@ -64,6 +70,12 @@ def pytest_runtest_setup(item):
 def newest_llama_cpp():
     """Its prefix. Load it only in another process: this one may hold the pinned build, whose symbols it would take."""
     return NEWEST_PREFIX
+
+
+@pytest.fixture(scope="session")
+def older_llama_cpp():
+    """Their prefixes, by version. These too are for another process."""
+    return {version: INSTALLED / f"llama.cpp-{version}" for version in OLDER_BUILDS}
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.needs("cuda"))])

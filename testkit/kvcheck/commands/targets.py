@@ -9,7 +9,7 @@ from inspect import Parameter
 from kvcheck.commands import PASSED
 from kvcheck.errors import UsageError, printable
 from kvcheck.levels import level_of
-from kvcheck.protocols.declarations import declared, version_of
+from kvcheck.protocols.declarations import declared, devices_of, version_of
 from kvcheck.registry.arguments import parameters_of
 from kvcheck.registry.choice import choose
 from kvcheck.registry.entry_points import imported, loading, registered
@@ -50,7 +50,8 @@ def _listed(name: str) -> _Listed:
             found = imported(name, choice.reference)
             says, arguments = declared(found), [*map(_shown, parameters_of(found).values())]
             row = _Listed(name, level_of(found).name, arguments, says.devices, says.releases, install=says.install)
-            return replace(row, version=version_of(choice.make()))
+            target = choice.make()
+            return replace(row, version=version_of(target), devices=devices_of(target))
     except UsageError as error:
         return replace(row, trouble=str(error))
 

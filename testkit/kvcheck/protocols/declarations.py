@@ -1,10 +1,11 @@
 """What a target of either level may say about itself."""
 
+import functools
 import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome
@@ -21,7 +22,10 @@ class Declarations:
     """A target declares each by having an attribute of that name. It needs no base class."""
 
     devices: Sequence[str] = ()
-    """What `--backend` may be. The choice goes to the constructor's `backend`, if it has one."""
+    """What `--backend` may be, in any case of letters. The choice goes to the constructor's `backend`, if it has one.
+
+    Where they depend on the machine, this is a property. It is read only for a backend other than "cpu".
+    """
     isolated: bool = False
     """Whether it needs a worker process even under pytest, so that a crash or a hang is a finding."""
     examples: int = EXAMPLES
@@ -66,10 +70,22 @@ class Preloading(Protocol):
 
 def declared(target: object) -> Declarations:
     """Of a target, or of its class."""
-    given = {each.name: getattr(target, each.name) for each in fields(Declarations) if hasattr(target, each.name)}
+    names = [each.name for each in fields(Declarations) if not _is_asked(target, each.name)]
+    given = {name: getattr(target, name) for name in names if hasattr(target, name)}
     if not isinstance(given.get("build"), Build):  # it may well have a method of that name
         given.pop("build", None)
     return Declarations(**given)
+
+
+def devices_of(target: object) -> Sequence[str]:
+    """Unlike `declared`, it reads a property, which may start the engine."""
+    is_asked = _is_asked(target, "devices") and not isinstance(target, type)
+    return tuple(cast(Any, target).devices) if is_asked else declared(target).devices
+
+
+def _is_asked(target: object, name: str) -> bool:
+    own = getattr(target if isinstance(target, type) else type(target), name, None)
+    return name == "devices" and isinstance(own, property | functools.cached_property)
 
 
 def version_of(target: object) -> str:

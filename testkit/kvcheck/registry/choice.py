@@ -4,19 +4,18 @@ import contextlib
 import importlib.metadata
 import os
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import Parameter
 from pathlib import Path
 from typing import Any, cast
 
 from kvcheck.errors import UsageError
-from kvcheck.protocols.declarations import AnyTarget, Declarations, Preloading, declared
+from kvcheck.protocols.declarations import AnyTarget, Declarations, Preloading, declared, devices_of
 from kvcheck.protocols.memory import Target
 from kvcheck.protocols.serving import SERVING_METHODS, ServingTarget
 from kvcheck.registry.arguments import converted, parameters_of
 from kvcheck.registry.entry_points import imported, is_built_in, loading, reference_to, registered
-from kvengine.ext import unknown
 
 SHORT_FLAGS = ("backend", "lib", "url")
 """The arguments that have a flag of their own, besides `--with`."""
@@ -69,12 +68,28 @@ class TargetChoice:
         with loading(self.name):
             keywords = self._keywords(found)
             _require_installed(declared(found))
-            return as_target(found(**keywords) if isinstance(found, type) else found, self.name)
+            target = as_target(found(**keywords) if isinstance(found, type) else found, self.name)
+            if self.backend != "cpu":
+                self._device_among(devices_of(target))
+            return target
+
+    @property
+    def backend(self) -> str:
+        return str(self.arguments.get("backend", "cpu")).lower()
+
+    def _device_among(self, devices: Sequence[str]) -> str:
+        """As the target spells it. A target that declares none may take any."""
+        for device in devices:
+            if device.lower() == self.backend:
+                return device
+        if devices:
+            raise UsageError(f"for {self.name}: unknown backend {self.backend!r}; here it has {', '.join(devices)}")
+        return str(self.arguments["backend"])
 
     def _keywords(self, found: Any) -> dict[str, Any]:
         parameters, given, devices = parameters_of(found), dict(self.arguments), declared(found).devices
-        if devices and given.get("backend", devices[0]) not in devices:
-            raise UsageError(f"for {self.name}: {unknown('backend', given['backend'], devices)}")
+        if "backend" in given:
+            given["backend"] = self._device_among(devices)
         if "backend" not in parameters and given.get("backend") in (devices or ("cpu",)):
             del given["backend"]
         if stray := [name for name in given if name not in parameters]:

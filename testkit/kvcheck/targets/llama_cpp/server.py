@@ -83,10 +83,9 @@ class LlamaServer:
             yield Update(id, tokens or [Token(token) for token in event["tokens"]], event["index"])
 
     def _with_refusal(self, update: Update) -> Update:
-        """Older builds send an error in a field of their own, which is no part of an event's data. They log it too."""
+        """Older builds send an error in a field of their own, which is no part of an event's data."""
         is_cut_off = update.ended and update.id not in self._finished
-        errors = re.findall(r"send_error: .*?error: (.*)", self._process.log()) if is_cut_off else []
-        return Update(update.id, refusal=errors[-1]) if errors else update
+        return Update(update.id, refusal="the stream ended without a result") if is_cut_off else update
 
     def _act(self, slot: int, action: str, file: int) -> None:
         with self._process.watched():

@@ -44,9 +44,9 @@ def _slots(program: Path, arch: str, **options: Any) -> Slots:
 
 
 @functools.cache
-def forks(program: Path) -> bool:
-    """Whether a request can have several completions. A build that has none ignores the field."""
-    with _started(program, "llama", {"n_ctx": 256, "n_seq_max": 2}) as server:
+def forks(program: Path, n_seq_max: int | None) -> bool:
+    """Whether a request can have several completions. Some builds ignore the field, and some need slots asked for."""
+    with _started(program, "llama", {"n_ctx": 1024, "n_seq_max": n_seq_max}) as server:
         return isinstance(server.call("/completion", {"prompt": [1], "n_predict": 1, "n_cmpl": 2, "seed": 1}), list)
 
 

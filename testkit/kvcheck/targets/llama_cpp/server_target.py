@@ -68,7 +68,7 @@ class LlamaServerTarget(FromABuild):
         return Features(
             capacity=capacity,
             pool=-(-options["n_ctx"] // _CELLS) * _CELLS if slots.are_unified else None,
-            fields=("n", "seed", "slot", "cache") if forks(self._program) else ("seed", "slot", "cache"),
+            fields=("seed", "slot", "cache", *(["n"] if forks(self._program, options["n_seq_max"]) else [])),
             actions=("save_slot", "restore_slot", "erase_slot"),
             n_slots=slots.count,
             edges=[edge for edge in (n_ubatch, *checkpoints, options["n_batch"] or 2048) if edge < capacity],
@@ -80,7 +80,7 @@ class LlamaServerTarget(FromABuild):
             cache_type=options["cache_type"],
             arithmetic=arithmetic_of(model, self.backend, flash_attn=options["flash_attn"]),
             hparams=pins_of(model, self.build),
-            untried=lacking(self._help, model) + ([] if forks(self._program) else ["n_cmpl (not in this build)"]),
+            untried=lacking(self._help, model) + ([] if forks(self._program, 2) else ["n_cmpl (not in this build)"]),
         )
 
     def start(self, model: AnyModel, options: Options) -> server.LlamaServer:
