@@ -24,8 +24,9 @@ _ALWAYS = {"--threads": 1, "--threads-http": 16, "--fit": "off", "--warmup": Fal
 _DRAFTS: Mapping[str | None, Mapping[str, Any]] = {
     None: {},
     "model": {"-md": "draft.gguf", "--draft-p-min": 0, "-td": 1, "-ctkd": "f32", "-ctvd": "f32"},
-    "ngram": {"--spec-ngram-simple-size-n": 2, "--spec-ngram-simple-size-m": 3},
+    "ngram": {f"--spec-ngram{kind}-size-{which}": n for kind in ("-simple", "") for which, n in (("n", 2), ("m", 3))},
 }
+"""Of these and of `_ALWAYS`, a build gets the flags that it has."""
 _SPEC_TYPES = {"model": "draft-simple", "ngram": "ngram-simple"}
 
 
