@@ -1,7 +1,7 @@
 """What a level of testing brings: a generator, a checker, and a few aids. All that is above this file is shared."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcheck.cases import request_shortcuts, shortcuts, thresholds
@@ -25,7 +25,7 @@ from kvcheck.generate.tours import Layout, Tour
 from kvcheck.oracle.choice import OracleKind
 from kvcheck.protocols import serving_setup
 from kvcheck.protocols.serving import SERVING_METHODS, ServingTarget
-from kvcheck.protocols.setup import blank_case, with_settings
+from kvcheck.protocols.setup import blank_case, suited, with_settings
 from kvcheck.running.calibration import calibrated
 from kvcheck.running.guard import Watcher
 from kvcheck.running.memory import MemoryTrial
@@ -156,3 +156,13 @@ SERVING = Level(
 def level_of(target: object) -> Level:
     """Of a target, or of its class."""
     return SERVING if all(hasattr(target, method) for method in SERVING_METHODS) else MEMORY
+
+
+def option_names(target: Any, case: Case) -> list[str]:
+    """Those that the target has for the case's model."""
+    return [*level_of(target).options_of(target, suited(replace(case, context=type(case.context)()), target))]
+
+
+def with_only(case: Case, options: Collection[str]) -> Case:
+    kept = {name: value for name, value in case.context.changed().items() if name in options}
+    return replace(case, context=type(case.context)(**kept))

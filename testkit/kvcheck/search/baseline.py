@@ -14,7 +14,6 @@ from kvcheck.errors import UsageError
 from kvcheck.findings.catalogue import catalogue_of
 from kvcheck.findings.finding import Finding, Standing
 from kvcheck.findings.patterns import are_silent, stable_words
-from kvcheck.levels import level_of
 from kvcheck.protocols.declarations import AnyTarget
 from kvcheck.protocols.setup import suited
 from kvcheck.registry.choice import TargetChoice
@@ -44,13 +43,6 @@ def baseline_pool(target: AnyTarget | TargetChoice | None, timeout: float) -> It
         yield pool
 
 
-def within_reach(case: Case, target: AnyTarget) -> Case:
-    """Without the options that the target does not have."""
-    options = type(case.context)
-    names = level_of(target).options_of(target, suited(replace(case, context=options()), target))
-    return replace(case, context=options(**{k: value for k, value in case.context.changed().items() if k in names}))
-
-
 class Baseline:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -63,7 +55,7 @@ class Baseline:
         target = self.pool.target
         try:
             suited(case, target).build_model()  # the baseline may never have heard of the architecture
-            return self.pool.run(replace(within_reach(case, target), control=None), explain=stepwise)
+            return self.pool.run(replace(self.pool.within_reach(case), control=None), explain=stepwise)
         except EngineError as error:
             return Outcome(unsupported=str(error).partition(". ")[0])
         except UsageError as error:
@@ -96,7 +88,7 @@ class Baseline:
         if outcome.failure or outcome.instead or not (unsent or (outcome.unsupported and not outcome.steps)):
             return outcome
         other = self.beside(case, outcome)
-        if other.failure or other.unsupported or within_reach(case, self.pool.target) != case:
+        if other.failure or other.unsupported or self.pool.within_reach(case) != case:
             return outcome
         if outcome.unsupported:
             return Outcome(failure=Failure(LOST_SUPPORT, outcome.unsupported))
@@ -138,7 +130,7 @@ class Baseline:
         """With its standing, once it is shrunk and has been replayed. `run` runs a case on the new build's `pool`."""
         case, outcome = finding.case, finding.outcome
         other = self.beside(case, outcome)
-        lacking = case.context.changed().keys() - within_reach(case, self.pool.target).context.changed().keys()
+        lacking = case.context.changed().keys() - self.pool.within_reach(case).context.changed().keys()
         if lacking and not other.failure:  # it has passed another case than this
             if self._has_the_catalogued(finding):
                 return replace(finding, standing=Standing.OLD)

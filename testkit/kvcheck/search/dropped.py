@@ -7,9 +7,9 @@ from kvcheck.cases.operation import KINDS
 from kvcheck.errors import UsageError
 from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.recipe import Recipe
-from kvcheck.levels import level_of
+from kvcheck.levels import level_of, option_names, with_only
 from kvcheck.protocols.declarations import EXAMPLES, AnyTarget
-from kvcheck.search.baseline import Baseline, within_reach
+from kvcheck.search.baseline import Baseline
 from kvengine import EngineError
 
 _ENOUGH = 5
@@ -30,4 +30,4 @@ def only_in_baseline(target: AnyTarget, baseline: Baseline, recipe: Recipe, seed
         return any(op.name in calls for op in case.ops) or not values.isdisjoint(vars(case.context).items())
 
     drawn = (level.draw(old, recipe, SeededChoices(seed, i)) for i in range(EXAMPLES if calls or values else 0))
-    return [within_reach(case, target) for case in itertools.islice(filter(has_any, drawn), _ENOUGH)]
+    return [with_only(case, option_names(target, case)) for case in itertools.islice(filter(has_any, drawn), _ENOUGH)]

@@ -12,7 +12,7 @@ from kvcheck.cases.outcome import Outcome, Step
 from kvcheck.generate.choices import SeededChoices
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.tours import Layout, Tour
-from kvcheck.levels import level_of
+from kvcheck.levels import level_of, option_names
 from kvcheck.protocols.declarations import Reproducing, version_of
 from kvcheck.protocols.memory import Target
 from kvcheck.registry.choice import TargetChoice
@@ -93,12 +93,20 @@ class AskVersion:
 
 
 @dataclass(frozen=True)
+class AskOptions:
+    case: Case
+
+    def __call__(self, target: Target, log: Log) -> list[str]:
+        return option_names(target, self.case)
+
+
+@dataclass(frozen=True)
 class AskFiles:
     def __call__(self, target: Target, log: Log) -> list[str]:
         return loaded_files()
 
 
-Job = Run | DrawAndRun | LayOutAndRun | Play | WriteReproducer | AskVersion | AskFiles
+Job = Run | DrawAndRun | LayOutAndRun | Play | WriteReproducer | AskVersion | AskOptions | AskFiles
 
 
 @dataclass(frozen=True)

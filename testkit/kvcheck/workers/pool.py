@@ -17,11 +17,12 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome
 from kvcheck.checks.logits import WRONG_LOGITS
 from kvcheck.errors import OutOfTime, UsageError
+from kvcheck.levels import option_names, with_only
 from kvcheck.protocols.client import PATIENCE
 from kvcheck.protocols.declarations import AnyTarget, declared, version_of
 from kvcheck.protocols.setup import suited
 from kvcheck.registry.choice import TargetChoice, as_target
-from kvcheck.workers.messages import AskFiles, AskVersion, Job, Run, WriteReproducer
+from kvcheck.workers.messages import AskFiles, AskOptions, AskVersion, Job, Run, WriteReproducer
 from kvcheck.workers.process import Worker
 
 TIMEOUT = 60.0
@@ -88,6 +89,10 @@ class Pool:
     @functools.cached_property
     def version(self) -> str:
         return str(self._do(AskVersion())) if self._elsewhere else version_of(self.target)
+
+    def within_reach(self, case: Case) -> Case:
+        """Without the options that the target does not have. Another environment has a release of its own."""
+        return with_only(case, self._do(AskOptions(case)) if self._elsewhere else option_names(self.target, case))
 
     def files(self) -> list[str]:
         """Those that a worker has loaded by now."""
