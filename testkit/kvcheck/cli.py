@@ -43,6 +43,8 @@ Junit = Annotated[Path | None, Option(metavar="FILE", help="Write a JUnit XML re
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")]
 Summary = Annotated[Path | None, Option(metavar="FILE", help="Write a Markdown summary, as for a CI job's page.")]
 Verbose = Annotated[bool, Option("--verbose", help="Also print the tables, the quirks and what was never tried.")]
+_BUILDS = "A llama.cpp install or build folder. Give several, oldest first, to see which have the fault."
+_PYTHONS = "The same, for an engine in Python: the interpreter of an environment that has it."
 _EXAMPLES = "Drawn cases for each architecture. Fewer than the default (mostly 64) leave out the short cases."
 
 _ONCE = ("target", "lib", "baseline_lib", "baseline_python", "model", "known")
@@ -112,7 +114,8 @@ def replay(
     target: Target = None,
     arguments: With = None,
     backend: Backend = None,
-    lib: Lib = None,
+    libs: Annotated[list[str] | None, Option("--lib", metavar="PREFIX", help=_BUILDS)] = None,
+    pythons: Annotated[list[str] | None, Option("--python", metavar="PATH", help=_PYTHONS)] = None,
     baseline_with: BaselineWith = None,
     baseline_lib: BaselineLib = None,
     baseline_python: BaselinePython = None,

@@ -72,6 +72,11 @@ class Program:
         self._lines.pop()
         return self["answer"]
 
+    def take_back(self) -> None:
+        """Strike out the last line, which has raised and changed nothing."""
+        self._lines.pop()
+        self.raised = None
+
     def array(self, expression: str, **variables: Any) -> Any:
         return self.ask(self.dialect.to_numpy.format(expression), **variables)
 
@@ -84,15 +89,19 @@ class Program:
         self._lines = [line for i, line in enumerate(self._lines) if i not in self._checks]
         self._checks.clear()
 
-    def text(self, title: str, tolerance: float) -> str:
+    def text(self, title: str, tolerance: float = 0.0, *, has_draft: bool = False) -> str:
         """It runs as a script, and under pytest."""
         dialect = self.dialect
         parts = [f'folder = Path(__file__).parent / "model"\n{dialect.load}\n']
+        if has_draft:
+            parts[0] = f'folder = Path(__file__).parent / "draft"\n{dialect.load}\ndraft = model\n\n{parts[0]}'
         if any(line.startswith("check(") for line in self._lines):
             got, wanted = map(dialect.to_numpy.format, ("logits", dialect.cacheless))
             parts.append(_CHECK.format(got=got, wanted=wanted, tolerance=tolerance))
         parts.append("def test_the_fault():\n" + textwrap.indent("\n".join(self._lines or ["pass"]), "    ") + "\n")
-        parts[1:1] = [dialect.definitions[name] for name in _used(dialect.definitions, "".join(parts))]
+        for name in reversed([*dialect.definitions]):  # one may use those before it
+            if name in _used(dialect.definitions, "".join(parts)):
+                parts.insert(1, dialect.definitions[name])
         body = "\n\n".join([*parts, _MAIN])
         imports = {"Path": "from pathlib import Path", **dialect.imports}
         return "\n".join([f'"""{title}"""', "", *_merged([imports[name] for name in _used(imports, body)]), "", body])

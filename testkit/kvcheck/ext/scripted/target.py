@@ -29,16 +29,29 @@ class PythonLibrary:
     """What the targets of one library have in common, whatever their level."""
 
     model_format = "hf"
-    devices = ("cpu",)
     distribution: ClassVar[str]
     install: ClassVar[str]
     modules: ClassVar[tuple[str, ...]]
     """Those that it needs."""
+    lazy_modules: ClassVar[tuple[str, ...]] = ()
+    """Its own, which it imports only as a model is loaded."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str = "cpu") -> None:
         if missing := [module for module in self.modules if importlib.util.find_spec(module) is None]:
             raise UsageError(f"{missing[0]} is not installed. To get it: {self.install}")
+        self.backend = backend.lower()
         self.version = importlib.metadata.version(self.distribution)
+
+    def _import(self) -> None:
+        """Before anything else, so that a broken installation cannot pass for a finding."""
+        for module in (*self.modules, *self.lazy_modules):
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                raise UsageError(f"{module} is installed, but cannot be imported: {summary(error)}") from None
+
+    def _title(self) -> str:
+        return f"Written for {self.distribution} {self.version}. It ends in an error if the fault shows."
 
 
 class ScriptedTarget(PythonLibrary, abc.ABC):
@@ -74,17 +87,8 @@ class ScriptedTarget(PythonLibrary, abc.ABC):
         if not (folder / "model").exists():
             folder.mkdir(parents=True, exist_ok=True)
             program.dialect.save(model, folder / "model")
-        title = f"Written for {self.name} {self.version}. It ends in an error if the fault shows."
-        write_text(folder / "reproduce.py", program.text(title, allowed))
+        write_text(folder / "reproduce.py", program.text(self._title(), allowed))
         return "python reproduce.py"
-
-    def _import(self) -> None:
-        """Before anything else, so that a broken installation cannot pass for a finding."""
-        for module in self.modules:
-            try:
-                importlib.import_module(module)
-            except Exception as error:
-                raise UsageError(f"{module} is installed, but cannot be imported: {summary(error)}") from None
 
     def _check_cache(self, options: ContextOptions) -> None:
         if options.cache not in self.caches:

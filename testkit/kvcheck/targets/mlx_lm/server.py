@@ -11,40 +11,53 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm import server
-from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 
 from kvcheck import Query, Token, Update
 from kvcheck.ext import N_TOP
 
 
+class _Gate(queue.Queue[Any]):
+    """The server's queue of requests. Whenever the server finds it empty, it is held until the next step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_closed = False
+        self.resumed, self.paused = threading.Semaphore(0), threading.Semaphore(0)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if self.empty():
+            self.paused.release()
+            self.resumed.acquire()
+        if self.is_closed:
+            raise SystemExit  # sooner than by the loop's own end, which collects garbage
+        return super().get(block=False)
+
+
 class _Generator(server.ResponseGenerator):  # type: ignore[misc]
     """Its thread runs only during `advance`, so that a case does the same every time."""
 
+    requests = property(lambda self: self._gate, lambda self, its_own: None)
+
     def __init__(self, provider: Any, cache: Any) -> None:
         self.error: Exception | None = None
-        self._resumed, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        self._gate = _Gate()
         super().__init__(provider, cache)
-        self._paused.acquire()
+        self._gate.paused.acquire()
         self._time_budget = [None]  # one step of the batch between two looks at the queue
 
     def advance(self) -> None:
-        self._resumed.release()
-        self._paused.acquire()
+        if self.error is None:
+            self._gate.resumed.release()
+            self._gate.paused.acquire()
 
     def end(self) -> None:
-        self._stop = True
-        self._resumed.release()
+        self._gate.is_closed = True
+        self._gate.resumed.release()
         self.join()
 
-    def _next_request(self, timeout: float | None = None) -> Any:
-        if self.requests.empty():
-            self._paused.release()
-            self._resumed.acquire()
-        if self._stop:
-            raise SystemExit  # sooner than by the loop's own end, which collects garbage
-        return super()._next_request()
-
     def _generate(self) -> None:
+        """There is no other way to learn why the thread has died."""
         try:
             super()._generate()
         except Exception as error:  # the server logs it, and serves nothing more
@@ -52,7 +65,7 @@ class _Generator(server.ResponseGenerator):  # type: ignore[misc]
         except SystemExit:
             pass
         finally:
-            self._paused.release()
+            self._gate.paused.release()
 
 
 class MlxServer:
@@ -62,7 +75,7 @@ class MlxServer:
         tokenizer.eos_token_ids = {2**31 - 1}  # no token ends an answer, but some releases need one
         vars(tokenizer)["encode"] = list  # prompts are token ids already
         self._options = options
-        self._cache = LRUPromptCache(options["prompt_cache_size"])
+        self._cache = server.LRUPromptCache(options["prompt_cache_size"])
         self._cache._lru.pop = self._counting(self._cache._lru.pop)
         provider = types.SimpleNamespace(
             cli_args=argparse.Namespace(**options, kv_bits=None, kv_group_size=64, quantized_kv_start=0),

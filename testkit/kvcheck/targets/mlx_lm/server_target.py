@@ -57,16 +57,17 @@ class MlxServerTarget(MlxLm):
         )
 
     def start(self, model: AnyModel, options: Options) -> Server:
+        self._import()
         from kvcheck.targets.mlx_lm.server import MlxServer
 
-        draft = loaded(draft_model(model)) if options["n_draft"] and isinstance(model, Model) else None
-        return MlxServer(loaded(model), draft, _tokenizer(model.n_vocab), options)
+        draft = loaded(draft_model(model), self.backend) if options["n_draft"] and isinstance(model, Model) else None
+        return MlxServer(loaded(model, self.backend), draft, _tokenizer(model.n_vocab), options)
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         from kvcheck.targets.mlx_lm import server
 
         model, options = case.build_model(), options_of(self, case)
-        dialect, drafts = dialect_for(model), bool(options["n_draft"]) and isinstance(model, Model)
+        dialect, drafts = dialect_for(model, self.backend), bool(options["n_draft"]) and isinstance(model, Model)
         if not (folder / "model").exists():
             dialect.save(model, folder / "model")
             if drafts:

@@ -44,7 +44,7 @@ _DIALECT = Dialect(
         **{name: f"from mlx_lm.models.cache import {name}" for name in _CACHE_NAMES.split()},
     },
     # Compiling for the CPU needs a C++ compiler, and takes seconds for each kernel.
-    load="mx.set_default_device(mx.cpu)\nmx.disable_compile()\nmodel, _ = load_model(folder)",
+    load="mx.set_default_device(mx.{device})\nmx.disable_compile()\nmodel, _ = load_model(folder)",
     cacheless="model(mx.array([tokens]))[0]",
     to_numpy="np.array({})",
     adapt=adapt_folder,
@@ -52,21 +52,32 @@ _DIALECT = Dialect(
 )
 
 
-def dialect_for(model: AnyModel, max_kv_size: int | None = None) -> Dialect:
+def dialect_for(model: AnyModel, device: str, max_kv_size: int | None = None) -> Dialect:
+    dialect = replace(_DIALECT, load=_DIALECT.load.format(device=device))
     if max_kv_size:
         cache = f"[Masked({max_kv_size}) for _ in model.layers]"
     elif any(layer.source is not None for layer in model.memory_spec.attention):
         cache = "make_prompt_cache(model)"  # layers share their keys only through a cache
     else:
-        return _DIALECT
-    return replace(_DIALECT, cacheless=f"model(mx.array([tokens]), cache={cache})[0]")
+        return dialect
+    return replace(dialect, cacheless=f"model(mx.array([tokens]), cache={cache})[0]")
+
+
+def _can_merge(empty: list[Any]) -> bool:
+    """A release whose own batches never start from empty caches need not take them."""
+    try:
+        for layer in empty:
+            layer.merge([layer])
+    except (ValueError, StopIteration):
+        return False
+    return True
 
 
 class MlxLmSession(ScriptedSession):
-    def __init__(self, module: Any, model: AnyModel, options: ContextOptions) -> None:
+    def __init__(self, module: Any, model: AnyModel, options: ContextOptions, device: str) -> None:
         size = options.max_kv_size
         # A model that makes its own cache is documented to ignore the size.
-        dialect = dialect_for(model, None if hasattr(module, "make_cache") else size)
+        dialect = dialect_for(model, device, None if hasattr(module, "make_cache") else size)
         super().__init__(dialect, module, model.n_vocab, options)
         self._make = f"make_prompt_cache(model, max_kv_size={size})" if size else "make_prompt_cache(model)"
         layers = self.program.ask(self._make)
@@ -75,6 +86,7 @@ class MlxLmSession(ScriptedSession):
         # mlx-lm's server makes the same test.
         self._batches = options.kv_unified and not self._quantised and all(hasattr(part, "merge") for part in parts)
         self._always_batched = self._batches and options.cache == "batch"
+        self._merges_empty = self._batches and _can_merge(layers)
         self._files: tempfile.TemporaryDirectory[str] | None = None
 
     def close(self) -> None:
@@ -84,7 +96,12 @@ class MlxLmSession(ScriptedSession):
     def _feed(self, feeds: dict[int, list[int]]) -> None:
         step = self._options.n_ubatch
         new = {seq: tokens for seq, tokens in feeds.items() if self._cache_of(seq) is None}
-        if self._batches and self._options.cache == "left" and len(new) > 1:
+        if self._batches and not self._merges_empty:  # so a prompt starts alone
+            for seq, tokens in new.items():
+                self._caches.append(cache := Cache(self._empty(), [Row(seq)]))
+                self._pass(cache, [tokens[:step]])
+            feeds = {seq: left for seq, tokens in feeds.items() if (left := tokens[step:] if seq in new else tokens)}
+        elif self._batches and self._options.cache == "left" and len(new) > 1:
             self._start_left_padded(new)
             feeds = {seq: tokens for seq, tokens in feeds.items() if seq not in new}
         while feeds:

@@ -31,6 +31,12 @@ class MlxLm(PythonLibrary):
     install = "pip install '.[mlx]', in a clone of kvcheck"
     modules = ("mlx_lm", "mlx")
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        import mlx.core as mx
+
+        return ("cpu", "gpu") if mx.is_available(mx.gpu) else ("cpu",)
+
 
 class MlxLmTarget(MlxLm, ScriptedTarget):
     name = "mlx-lm"
@@ -69,12 +75,12 @@ class MlxLmTarget(MlxLm, ScriptedTarget):
         self._check_cache(options)
         if options.cache_type == "f16":
             raise Unsupported("mlx-lm keeps a cache in the model's own number format, or quantised")
-        return MlxLmSession(loaded(model), model, options)
+        return MlxLmSession(loaded(model, self.backend), model, options, self.backend)
 
 
 @functools.lru_cache(maxsize=MOST_MODELS)
-def loaded(model: AnyModel) -> Any:
-    dialect = dialect_for(model)
+def loaded(model: AnyModel, device: str) -> Any:
+    dialect = dialect_for(model, device)
     module = load(dialect, model)
     try:
         Program(dialect, model=module).array(dialect.cacheless, tokens=[1, 2, 3])

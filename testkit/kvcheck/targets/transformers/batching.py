@@ -12,18 +12,24 @@ from kvcheck import Query, Token, Update
 
 class BatchingServer:
     def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
+        self._model, self._attention = model, model.config._attn_implementation
         self._manager = model.init_continuous_batching(
             generation_config=GenerationConfig(do_sample=False, eos_token_id=-1),
             continuous_batching_config=ContinuousBatchingConfig(**options, return_logprobs=True),
         )
-        self._manager.current_batch = 0
-        self._manager.batch_processor = self._processor = self._manager._get_batch_processor()
+        try:
+            self._manager.warmup()  # which makes the cache, and starts no thread
+        except Exception:
+            self.close()
+            raise
+        self._processor = self._manager.batch_processor
         self._counts: Counter[str] = Counter()
         self._n_seen: Counter[str] = Counter()
         self._reused: dict[str, int] = {}
         cache, scheduler = self._processor.cache, self._processor.scheduler
         self._observe(cache, "search_prefix_match", lambda length, id, prompt: self._reused.setdefault(id, length))
-        self._observe(cache, "evict_cached_blocks", lambda any_went: self._counts.update(evictions=any_went))
+        if hasattr(cache, "evict_cached_blocks"):
+            self._observe(cache, "evict_cached_blocks", lambda any_went: self._counts.update(evictions=any_went))
         self._observe(scheduler, "add_waiting_request", lambda _, state: self._counts.update(preemptions=1))
 
     def send(self, query: Query) -> None:
@@ -32,8 +38,9 @@ class BatchingServer:
         self._counts["preemptions"] -= 1  # its first wait is none
 
     def step(self) -> Iterator[Update]:
-        self._manager._wake_up_loop.set()
-        self._manager._generation_loop_body(self._processor, bootstrapping=False)
+        if self._processor.prepare_next_batch():
+            self._manager._generation_step()
+            self._processor.update_batch()
         outputs = self._manager.output_router.output_queue
         while not outputs.empty():
             output = outputs.get()
@@ -50,8 +57,7 @@ class BatchingServer:
         return +self._counts
 
     def close(self) -> None:
-        if self._manager._original_attn_impl is not None:
-            self._manager.model.set_attn_implementation(self._manager._original_attn_impl)
+        self._model.set_attn_implementation(self._attention)
 
     def _observe(self, owner: Any, name: str, note: Any) -> None:
         """The library keeps no counts of its own."""

@@ -30,18 +30,32 @@ class Loaded:
     """The same for padding between tokens, which is what padding on the right becomes."""
 
 
+_AS_IN_GENERATE = '''\
+def as_in_generate(tokens, **arguments):
+    """For a static cache, `generate` makes the masks itself."""
+    inputs = model.prepare_inputs_for_generation(tokens, **arguments)
+    inputs.pop("logits_to_keep", None)
+    return model(**inputs)
+'''
 _HEADLESS = {"qwen3_vl_text": "Qwen3ForCausalLM"}
 """Text models that have no causal class of their own, and whose they borrow for its output head."""
 
 
-def _dialect(fused: bool, hf_type: str | None) -> Dialect:
+def _dialect(fused: bool, hf_type: str | None, device: str) -> Dialect:
+    import transformers
+
     attention = "" if fused else ', attn_implementation="eager"'
     names = ("AutoModel", "AutoModelForCausalLM", *_HEADLESS.values(), "DynamicCache", "StaticCache")
     # Windows cannot delete the folder while its weights are mapped.
-    read = f"from_pretrained(folder, dtype=torch.float32, disable_mmap=True{attention})"
+    can_unmap = "disable_mmap" in inspect.signature(transformers.PreTrainedModel.from_pretrained).parameters
+    unmapped = ", disable_mmap=True" if can_unmap else ""
+    read = f"from_pretrained(folder, dtype=torch.float32{unmapped}{attention})"
     model = f"model = AutoModelForCausalLM.{read}"
     if hf_type in _HEADLESS:
         model = f"model = {_HEADLESS[hf_type]}.{read}\nmodel.model = AutoModel.{read}"
+    if device != "cpu":
+        exactly = "torch.backends.cudnn.allow_tf32 = False  # which would round convolutions"
+        model = f"torch.set_default_device({device!r})\n{exactly}\n{model}\nmodel.to({device!r})"
     return Dialect(
         imports={
             "copy": "import copy",
@@ -51,17 +65,18 @@ def _dialect(fused: bool, hf_type: str | None) -> Dialect:
         },
         load=f"{model}\nmodel.requires_grad_(False)",
         cacheless="model(torch.tensor([tokens]), use_cache=False).logits[0]",
-        to_numpy="{}.numpy()",
+        to_numpy="{}.cpu().numpy()",
+        definitions={"as_in_generate": _AS_IN_GENERATE},
     )
 
 
 @functools.lru_cache(maxsize=MOST_MODELS)
-def loaded(model: AnyModel, fused: bool) -> Loaded:
+def loaded(model: AnyModel, fused: bool, device: str) -> Loaded:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    dialect = _dialect(fused, model.architecture.hf_type if isinstance(model, Model) else None)
+    dialect = _dialect(fused, model.architecture.hf_type if isinstance(model, Model) else None, device)
     module = load(dialect, model)
     parameters = inspect.signature(module.forward).parameters
     keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), None)
@@ -73,7 +88,10 @@ def loaded(model: AnyModel, fused: bool) -> Loaded:
         plain = program.array(dialect.cacheless, tokens=tokens)
     except Exception as error:
         raise Unsupported(f"this {model.arch} fails without any cache: {summary(error)}") from None
-    if fused and relative_errors(plain, _plain_logits(loaded(model, False), tokens)).max() > ROUNDING["f32"] / 2:
+    if (
+        fused
+        and relative_errors(plain, _plain_logits(loaded(model, False, device), tokens)).max() > ROUNDING["f32"] / 2
+    ):
         raise Unsupported(f"the default attention of this {model.arch} differs from its eager one without any cache")
     try:
         cache = program.ask("model(torch.tensor([tokens]), use_cache=True)").get(keyword)

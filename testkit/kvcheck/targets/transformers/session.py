@@ -87,7 +87,8 @@ class TransformersSession(ScriptedSession):
         loaded, start, n = self._loaded, cache.width, len(fed[0])
         paddings = [row.padding for row in cache.rows]
         arguments = f"torch.tensor({fed}), {loaded.keyword}={cache.name}, use_cache=True"
-        if any(paddings):
+        is_static = self._options.cache == "static"
+        if any(paddings) or is_static:
             # A model without attention multiplies its input by the mask, which must then cover the new tokens alone.
             mask_from = start if self._spec.kind == "recurrent" else 0
             arguments += padding_arguments(
@@ -97,7 +98,7 @@ class TransformersSession(ScriptedSession):
             self.program.run(f"output = model({arguments})")
             self.program.run(f"logits, {cache.name} = output.logits, output.{loaded.keyword}")
         else:
-            self.program.run(f"logits = model({arguments}).logits")
+            self.program.run(f"logits = {'as_in_generate' if is_static else 'model'}({arguments}).logits")
         real = [[i for i in range(n) if start + i not in padding] for padding in paddings]
         self._took(cache, fed, [range(each[0], each[-1] + 1) if each else range(0) for each in real])
 

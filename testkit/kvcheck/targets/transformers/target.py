@@ -27,9 +27,10 @@ def _may_be_padded(history: History, op: Operation, ruling: Ruling) -> bool:
     return isinstance(op, Decode) and options.cache == "static" and options.kv_unified and options.n_seq_max > 1
 
 
-def _pads_static_alibi(history: History, op: Operation, ruling: Ruling) -> bool:
-    new = [after for before, after in zip(history.seqs, ruling.after.seqs, strict=True) if not before.entries]
-    return _may_be_padded(history, op, ruling) and len({len(sequence.entries) for sequence in new} - {0}) > 1
+def _rewinds_without_a_crop(history: History, op: Operation, ruling: Ruling) -> bool:
+    from transformers.cache_utils import StaticLayer
+
+    return isinstance(op, SeqRm | SeqCp) and history.options.cache == "static" and not hasattr(StaticLayer, "crop")
 
 
 def _may_end_in_padding(history: History, op: Operation, ruling: Ruling) -> bool:
@@ -37,14 +38,9 @@ def _may_end_in_padding(history: History, op: Operation, ruling: Ruling) -> bool
     return isinstance(op, SeqRm | SeqCp) and options.cache == "right" and options.kv_unified and options.n_seq_max > 1
 
 
-QUIRKS = (
-    Rule(
-        "with ALiBi and a static cache, a padded batch needs the widened mask that generate makes", _pads_static_alibi
-    ),
-)
-
 REFUSALS = (
     Rule("a full window or a state can be cropped only by what it recorded since the last crop", rewinds_lossy_cache),
+    Rule("a static cache has no crop in this release", _rewinds_without_a_crop),
     Rule("padding takes up room in a static cache", _may_be_padded),
     Rule("a crop counts columns, so it cannot take a row's last tokens from between padding", _may_end_in_padding),
 )
@@ -55,6 +51,15 @@ class Transformers(PythonLibrary):
     releases = ("5.27.1",)
     install = "pip install '.[transformers]', in a clone of kvcheck"
     modules = ("transformers", "torch")
+    lazy_modules = ("transformers.modeling_utils",)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        import torch
+
+        card = torch.accelerator.current_accelerator(check_available=True)
+        numbered = [f"{card.type}:{i}" for i in range(torch.accelerator.device_count())] if card else []
+        return ("cpu", *([card.type] if card else []), *numbered)
 
 
 class TransformersTarget(Transformers, ScriptedTarget):
@@ -84,7 +89,6 @@ class TransformersTarget(Transformers, ScriptedTarget):
             options=menu,
             limits=LIMITS,
             preconditions=PRECONDITIONS,
-            quirks=QUIRKS if any(layer.slopes for layer in spec.attention) else (),
             refusals=REFUSALS,
             untried=("offloading", "QuantizedCache"),
             arithmetic=arithmetic,
@@ -95,4 +99,4 @@ class TransformersTarget(Transformers, ScriptedTarget):
         self._check_cache(options)
         if options.cache_type != "f32":
             raise Unsupported(f"the transformers target has no {options.cache_type} cache")
-        return TransformersSession(loaded(model, options.flash_attn), model, options)
+        return TransformersSession(loaded(model, options.flash_attn, self.backend), model, options)

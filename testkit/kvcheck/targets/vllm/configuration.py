@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import ModelRegistry, config as configs
+from vllm.model_executor.models.config import MambaModelConfig
 
 _ARCHITECTURE = "StandIn"
+configs.vllm.HAS_TRITON = True  # so that it chooses the runner that it would on a card
 
 
 class _StandIn(torch.nn.Module):  # type: ignore[misc]
@@ -38,6 +40,7 @@ def configure(
     cache: dict[str, Any],
     scheduler: dict[str, Any],
     max_loras: int,
+    has_states: bool,
     speculative: dict[str, Any] | None = None,
     kv_transfer: dict[str, Any] | None = None,
 ) -> Any:
@@ -45,15 +48,18 @@ def configure(
     model, drafts = _models(json.dumps(speculative))
     model = copy.copy(model)
     model.max_model_len = max_model_len
-    return configs.VllmConfig(
+    config = configs.VllmConfig(
         model_config=model,
         cache_config=configs.CacheConfig(**cache),
         scheduler_config=configs.SchedulerConfig(max_model_len=max_model_len, is_encoder_decoder=False, **scheduler),
-        lora_config=configs.LoRAConfig(max_loras=max_loras),
+        lora_config=configs.LoRAConfig(max_loras=max_loras) if max_loras else None,
         load_config=configs.LoadConfig(load_format="dummy"),
         speculative_config=drafts,
         kv_transfer_config=kv_transfer and configs.KVTransferConfig(**copy.deepcopy(kv_transfer)),
     )
+    if has_states:  # the rules that vLLM applies to such a model
+        MambaModelConfig.verify_and_update_config(config)
+    return config
 
 
 @functools.cache

@@ -1,24 +1,18 @@
 """What vLLM's engine core takes for its workers: it declares the layers, and hands each step to the runner."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
-from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
 from kvcheck.ext import Slots
+from kvcheck.targets.vllm.layers import Configs, Specs, bytes_of_a_block
 from kvcheck.targets.vllm.memory import Layer, Memory
 from kvcheck.targets.vllm.offloading import Connector, NativeConnector, SimpleConnector
 from kvcheck.targets.vllm.runner import Runner
 from kvcheck.targets.vllm.transfers import Link
-
-_HEAD_SIZE = 512
-"""A token then takes a page of the host's memory, and no offloaded chunk is padded."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,55 +30,42 @@ class Machine:
     n_offloaded: int = 0
     """How many chunks the host has room for."""
     link: Link = field(default_factory=Link)
+    inspect: Callable[[Any], None] = lambda output: None
+    """Sees each step's orders before they are followed."""
 
 
 class Executor:
     def __init__(self, config: Any, machine: Machine, slots: Slots) -> None:
         self._config, self._machine = config, machine
         self._layers = {f"model.layers.{i}.{layer.kind}": layer for i, layer in enumerate(machine.layers)}
+        self._alignment = machine.checkpoint_alignment if config.cache_config.enable_prefix_caching else None
         self.memory = Memory(slots)
 
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
-        return [{name: self._declare(layer) for name, layer in self._layers.items()}]
+        return self._declare(Configs)
 
-    def _declare(self, layer: Layer) -> Any:
-        """As `get_kv_cache_config` of vLLM's layers does."""
-        cache, machine = self._config.cache_config, self._machine
-        if layer.kind == "state":
-            alignment = machine.checkpoint_alignment if cache.enable_prefix_caching else None
-            return managers.MambaManager.layer_config(
-                MambaSpec(cache.mamba_block_size, ((cache.block_size, 2 * _HEAD_SIZE),), (torch.float32,)),
-                enable_prefix_caching=cache.enable_prefix_caching,
-                num_speculative_blocks=self._config.num_speculative_tokens,
-                num_prefill_checkpoint_blocks=int(alignment is not None),
-                prefill_checkpoint_alignment=alignment,
-            )
-        n_heads = 2 if layer.kind == machine.wider else 1
-        spec = AttentionSpec(
-            block_size=cache.block_size, num_kv_heads=n_heads, head_size=_HEAD_SIZE, dtype=torch.float32
-        )
-        if layer.kind == "window":
-            return managers.SlidingWindowManager.layer_config(spec, sliding_window=layer.size)
-        if layer.kind == "chunked":
-            return managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=layer.size)
-        return replace(managers.FullAttentionManager.layer_config(spec), is_draft=layer.kind == "draft")
+    def get_kv_cache_specs(self) -> list[dict[str, Any]]:
+        return self._declare(Specs)
+
+    def _declare(self, form: type[Configs | Specs]) -> list[dict[str, Any]]:
+        self._declaration = form(self._config, self._layers, self._machine.wider, self._alignment)
+        return [self._declaration.declared()]
 
     def get_supported_kv_cache_layouts(self) -> list[list[str]]:
         return [["LBNHC"]]
 
     def determine_available_memory(self) -> list[int]:
-        config = self._config
-        groups = get_global_kv_cache_groups(config, self.get_kv_cache_layer_configs())
-        fewest = 1 + sum(group.max_allocated_blocks_per_request(config) for group in groups)  # and the null block
-        config.cache_config.num_gpu_blocks_override = fewest + self._machine.n_spare_blocks
+        fewest = 1 + self._declaration.n_blocks_of_a_request()  # and the null block
+        self._config.cache_config.num_gpu_blocks_override = fewest + self._machine.n_spare_blocks
         return [1]
 
     def initialize_from_config(self, caches: Sequence[Any]) -> None:
         config, (cache,) = self._config, caches
-        config.cache_config.hash_block_size = cache.hash_block_size  # [worker/gpu_worker.py]
-        config.cache_config.cache_hit_alignment_tokens = cache.cache_hit_alignment_tokens
-        self.connector = self._connect(config.kv_transfer_config, cache.kv_cache_tensors[0].size // cache.num_blocks)
-        self.runner = Runner(config, cache.kv_cache_groups, self._layers, self.memory, self.connector)
+        for name in vars(cache).keys() & {"hash_block_size", "cache_hit_alignment_tokens"}:  # [worker/gpu_worker.py]
+            setattr(config.cache_config, name, getattr(cache, name))
+        self.connector = self._connect(config.kv_transfer_config, bytes_of_a_block(cache))
+        groups = [self._declaration.group(group) for group in cache.kv_cache_groups]
+        self.runner = Runner(config, groups, self._alignment, self.memory, self.connector)
         self.take_draft_token_ids = self.runner.take_draft_token_ids
 
     def _connect(self, transfer: Any, block_bytes: int) -> Connector:
@@ -100,10 +81,11 @@ class Executor:
 
     def execute_model(self, output: Any, non_block: bool) -> "_Future":
         """Steps run in order on one stream, so to run each at once is to run it as the device might."""
+        self._machine.inspect(output)
         self._result = _Future(self.runner.execute(output), self.connector, self.memory.step)
         return self._result
 
-    def sample_tokens(self, grammar: None, non_block: bool) -> "_Future":
+    def sample_tokens(self, grammar: None, non_block: bool = False) -> "_Future":
         return self._result
 
     def _nothing(self, *arguments: Any) -> list[Any]:

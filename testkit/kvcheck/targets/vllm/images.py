@@ -17,7 +17,7 @@ class Encoder:
         for new in output.scheduled_new_reqs:
             self._features[new.req_id] = new.mm_features
             self._pixels.update({(new.req_id, i): feature.data for i, feature in enumerate(new.mm_features)})
-        for id, updates in output.encoder_input_updates.items():
+        for id, updates in getattr(output, "encoder_input_updates", {}).items():
             self._pixels.update({(id, i): data for i, data in updates.items()})
         for id, indices in output.scheduled_encoder_inputs.items():
             self._encoded.update(self._features[id][i].identifier for i in indices if self._pixels[id, i] is not None)

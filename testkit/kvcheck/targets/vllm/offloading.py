@@ -8,6 +8,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
 
 from kvcheck.ext import Breach
+from kvcheck.targets.vllm.asking import call
 from kvcheck.targets.vllm.memory import Block, Memory
 from kvcheck.targets.vllm.transfers import Link, Transfers
 
@@ -26,12 +27,11 @@ class Connector:
         self._orders: Any = None
         self._has_loaded = False
 
-    def pre_forward(self, output: Any) -> None:
-        """By now the step has zeroed and copied its blocks, and moved its states."""
+    def take(self, output: Any) -> None:
         self._orders, self._has_loaded = output.kv_connector_metadata, False
-        self._handle_preemptions()
-        if output.has_sync_kv_loads:
-            self.start_loads()
+
+    def flush(self) -> None:
+        """`handle_preemptions`: wait for the transfers whose blocks are about to be reused."""
 
     def start_loads(self) -> None:
         if not self._has_loaded:
@@ -40,8 +40,6 @@ class Connector:
 
     def post_forward(self) -> Any:
         return None
-
-    def _handle_preemptions(self) -> None: ...
 
     def _start_load_kv(self) -> None: ...
 
@@ -60,7 +58,7 @@ class NativeConnector(Connector):
         self._as_ordered: dict[int, list[Block]] = {}
         self._loading: dict[int, str] = {}
 
-    def _handle_preemptions(self) -> None:
+    def flush(self) -> None:
         flushed = self._orders.jobs_to_flush or ()
         self._deferred |= {id: job for id, job in self._orders.store_jobs.items() if id in flushed}
         for id, job in self._deferred.items():
@@ -73,9 +71,10 @@ class NativeConnector(Connector):
     def _start_load_kv(self) -> None:
         for id, job in self._orders.load_jobs.items():
             pairs = [(host, device) for device, host in self._pairs(job.dst_spec, job.src_spec)]
-            transfer = self.transfers.start(id, pairs, is_store=False, may_fail=not job.sync)
+            is_sync = getattr(job, "sync", False)
+            transfer = self.transfers.start(id, pairs, is_store=False, may_fail=not is_sync)
             self.counts["restores"] += 1
-            if job.sync:  # on a stream of its own
+            if is_sync:  # on a stream of its own
                 self.transfers.end(transfer)
             else:
                 self._loading[id] = job.req_id
@@ -87,7 +86,7 @@ class NativeConnector(Connector):
         }
         done, received, failed = OffloadingWorkerMetadata(), set(), set()
         for transfer in self.transfers.poll():
-            done.mark_completed(transfer.id, success=not transfer.fails)
+            call(OffloadingWorkerMetadata.mark_completed, self=done, job_id=transfer.id, success=not transfer.fails)
             self.counts["failed transfers"] += transfer.fails
             if request := self._loading.pop(transfer.id, None):
                 received.add(request)
@@ -95,8 +94,8 @@ class NativeConnector(Connector):
                     failed.add(request)
         self.failed |= failed
         report = done if done.completed_jobs else None
-        return KVConnectorOutput(
-            finished_recving=received or None, failed_recving=failed, kv_connector_worker_meta=report
+        return call(
+            KVConnectorOutput, finished_recving=received or None, failed_recving=failed, kv_connector_worker_meta=report
         )
 
     def _pairs(self, device: Any, host: Any) -> list[tuple[int, int]]:
@@ -121,7 +120,7 @@ class SimpleConnector(Connector):
     Its transfers end in order and cannot fail. Its loads do not wait for the device's earlier work.
     """
 
-    def _handle_preemptions(self) -> None:
+    def flush(self) -> None:
         self.transfers.wait(lambda transfer: self._orders.need_flush)
 
     def _start_load_kv(self) -> None:

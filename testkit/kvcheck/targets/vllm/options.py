@@ -1,7 +1,7 @@
 """The options to draw, and what each becomes. Those of vLLM's own keep their names."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kvcheck.ext import Options
@@ -73,6 +73,17 @@ _NATIVE: Menu = {
     "sync_load_budget_bytes": _opt_in(0, 2**16, 2**30),
 }
 CONNECTORS = {"native": "OffloadingConnector", "simple": "SimpleCPUOffloadConnector"}
+OFFLOAD_KEYS = (*_NATIVE, "lazy_offload")
+_SCHEDULER_FIELDS = (*_SCHEDULER, "disable_chunked_mm_input", "disable_hybrid_kv_cache_manager")
+NEEDS = {
+    **{name: name for name in (*_CACHE, *_SCHEDULER_FIELDS, *OFFLOAD_KEYS, "enable_mamba_shared_prefix_checkpoint")},
+    "retention_blocks": "prefix_cache_retention_interval",
+    "matches_per_block": "prefix_match_unit",
+    "dynamic_drafts": "num_speculative_tokens_per_batch_size",
+    "transfer_fails_one_in": "failed_recving",
+    "checkpoint_alignment": "prefill_checkpoint_alignment",
+}
+"""For each option that a release may lack, vLLM's name for it."""
 
 
 def layers_of(memory: MemorySpec) -> list[tuple[str, int]]:
@@ -104,14 +115,14 @@ def menu_for(memory: MemorySpec) -> Menu:
 
 def config_arguments(options: Options, memory: MemorySpec) -> dict[str, Any]:
     """For `configure`. Where vLLM would refuse two values together, one gives way."""
-    arguments = {"max_model_len": options["n_ctx"], "max_loras": options["max_loras"]}
-    arguments |= {"cache": _cache(options, memory), "scheduler": _scheduler(options)}
+    arguments = {"max_model_len": options["n_ctx"], "max_loras": n_adapters(options)}
+    arguments |= {"has_states": bool(memory.states), "cache": _cache(options, memory), "scheduler": _scheduler(options)}
     if n := _n_drafts(options):
         by_batch = {"num_speculative_tokens_per_batch_size": [(1, 1, n), (2, 2, n // 2), (3, 2**16, 0)]}
         drafts = {"method": options["draft"], "num_speculative_tokens": n}
-        arguments["speculative"] = drafts | by_batch if options["dynamic_drafts"] else drafts
+        arguments["speculative"] = drafts | by_batch if options.get("dynamic_drafts") else drafts
     if options["offload"] and options["enable_prefix_caching"]:
-        extra = {name: options[name] for name in (_NATIVE if options["offload"] == "native" else ["lazy_offload"])}
+        extra = _given(options, _NATIVE if options["offload"] == "native" else ["lazy_offload"])
         arguments["kv_transfer"] = {
             "kv_connector": CONNECTORS[options["offload"]],
             "kv_role": "kv_both",
@@ -121,30 +132,35 @@ def config_arguments(options: Options, memory: MemorySpec) -> dict[str, Any]:
     return arguments
 
 
+def _given(options: Options, names: Iterable[str]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
+
+
 def _cache(options: Options, memory: MemorySpec) -> dict[str, Any]:
     block_size, caches = options["block_size"], options["enable_prefix_caching"]
     # Chunked attention asserts that its chunks are whole blocks [attention/backends/utils.py].
     block_size = math.gcd(block_size, *(window.size for window in memory.windows if window.chunked))
-    cache = {name: options[name] for name in _CACHE} | {"block_size": block_size}
+    cache = _given(options, [*_CACHE, "enable_mamba_shared_prefix_checkpoint"]) | {"block_size": block_size}
     if caches and "retention_blocks" in options and not options.get("disable_hybrid_kv_cache_manager"):
         n, longest = options["retention_blocks"], block_size * (2 if wider_kind(options) else 1)
-        per_chunk = options["blocks_per_chunk"] if options["offload"] == "native" else 1
+        per_chunk = options.get("blocks_per_chunk", 1) if options["offload"] == "native" else 1
         cache["prefix_cache_retention_interval"] = n and n * longest * per_chunk
     if memory.states:
         cache["mamba_block_size"] = block_size if caches else options["n_ctx"]
-        cache["enable_mamba_shared_prefix_checkpoint"] = options["enable_mamba_shared_prefix_checkpoint"]
-        if caches and memory.attention and (n := options["matches_per_block"]) > 1 and not block_size % n:
+        if caches and memory.attention and (n := options.get("matches_per_block", 1)) > 1 and not block_size % n:
             cache["prefix_match_unit"] = block_size // n
     return cache
 
 
 def _scheduler(options: Options) -> dict[str, Any]:
-    names = (*_SCHEDULER, "disable_chunked_mm_input", "disable_hybrid_kv_cache_manager")
-    scheduler = {name: options[name] for name in names if name in options}
+    scheduler = _given(options, _SCHEDULER_FIELDS)
+    if scheduler["async_scheduling"]:  # as by default: on, unless the release cannot have it with the rest
+        scheduler["async_scheduling"] = None
     n_seq_max, n_ctx = options["n_seq_max"], options["n_ctx"]
     fewest = 2 + n if (n := _n_drafts(options)) else 1
     if not options["enable_chunked_prefill"]:
-        fewest, scheduler["encoder_cache_size"], scheduler["max_num_scheduled_tokens"] = n_ctx + fewest, None, None
+        fewest += n_ctx
+        scheduler |= dict.fromkeys(scheduler.keys() & {"encoder_cache_size", "max_num_scheduled_tokens"})
     if options.get("disable_chunked_mm_input"):
         fewest = max(fewest, options["image_size"])
     n_batch = max(options["n_batch"], n_seq_max, fewest)
@@ -153,7 +169,7 @@ def _scheduler(options: Options) -> dict[str, Any]:
         "max_num_active_seqs": n_seq_max,
         "long_prefill_token_threshold": n_ctx,
     }
-    scheduler |= {name: scheduler[name] and min(scheduler[name], most) for name, most in bounds.items()}
+    scheduler |= {name: min(scheduler[name], most) for name, most in bounds.items() if scheduler.get(name)}
     return scheduler | {"max_num_seqs": n_seq_max, "max_num_batched_tokens": n_batch}
 
 
@@ -161,6 +177,12 @@ def _n_drafts(options: Options) -> int:
     """Real models with states have blocks far longer than their drafts, so to have more is an option of its own."""
     most = options["n_draft"] if options.get("drafts_span_blocks", True) else options["block_size"] - 1
     return int(min(options["n_draft"], most)) if options["draft"] else 0
+
+
+def n_adapters(options: Options) -> int:
+    """vLLM takes adapters only if a batch has room for the drafts of every request [../config/lora.py]."""
+    n_needed = options["n_seq_max"] * (1 + _n_drafts(options))
+    return options["max_loras"] if _scheduler(options)["max_num_batched_tokens"] >= n_needed else 0
 
 
 def has_draft_layer(options: Options) -> bool:

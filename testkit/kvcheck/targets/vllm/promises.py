@@ -27,14 +27,14 @@ class Promises:
 
     def __iter__(self) -> Iterator[Promise]:
         options = self.options
-        if not options["enable_prefix_caching"] or options["connector"] or options["transfer_fails_one_in"]:
+        if not options["enable_prefix_caching"] or options["connector"] or options.get("transfer_fails_one_in"):
             return
         if self.memory.kind not in ("kv", "sparse"):
             yield Promise("it keeps the windows and states of a prompt's last whole block", self._last_block)
             return
         yield Promise("it keeps whole blocks in its pool", self._pool)
-        stores_all = options["access_mode"] == "readwrite" and not options["store_threshold"] and options["idles"]
-        if options["offload"] == "native" and stores_all and not options["draft"]:
+        stores_all = options.get("access_mode", "readwrite") == "readwrite" and not options.get("store_threshold")
+        if options["offload"] == "native" and stores_all and options["idles"] and not options["draft"]:
             yield Promise("it finds again what it has offloaded", self._host)
 
     @cached_property
@@ -59,7 +59,9 @@ class Promises:
 
     def _host(self, source: Source) -> int:
         fits = sum(map(self._n_blocks, source.all_requests)) <= self.options["n_offloaded"]
-        return self._whole(min(source.n_shared, source.n_prompt), self.options["blocks_per_chunk"]) if fits else 0
+        return (
+            self._whole(min(source.n_shared, source.n_prompt), self.options.get("blocks_per_chunk", 1)) if fits else 0
+        )
 
     def _last_block(self, source: Source) -> int:
         """`prefix_cache_retention_interval` calls it the replay boundary."""

@@ -2,14 +2,16 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 from kvcheck.ext import Breach
+from kvcheck.targets.vllm.asking import call, flushes_first
 from kvcheck.targets.vllm.images import Encoder
-from kvcheck.targets.vllm.memory import SCRATCH, ZEROS, Block, Lane, Layer, Memory, RunnerRow
+from kvcheck.targets.vllm.layers import Group
+from kvcheck.targets.vllm.memory import SCRATCH, ZEROS, Block, Lane, Memory, RunnerRow
 from kvcheck.targets.vllm.offloading import Connector
 from kvcheck.targets.vllm.states import States, move_to_the_steps_end, save_crossed_edges
 
@@ -18,8 +20,8 @@ class Runner:
     def __init__(
         self,
         config: Any,
-        groups: Sequence[Any],
-        layers: Mapping[str, Layer],
+        groups: Sequence[Group],
+        checkpoint_alignment: int | None,
         memory: Memory,
         connector: Connector,
     ) -> None:
@@ -30,18 +32,15 @@ class Runner:
         self._config, self._memory, self._connector = config, memory, connector
         self._rows: dict[str, RunnerRow] = {}
         self._encoder, self._dice = Encoder(), random.Random(0)
-        self._widths = [group.block_table_width(config, config.model_config.max_model_len) for group in groups]
+        self._flushes_first = flushes_first(config)
+        self._widths = [group.table_width for group in groups]
         lanes = [
-            Lane(i, layer, group.block_size)
-            for i, group in enumerate(groups)
-            for layer in dict.fromkeys(layers[name] for name in group.layer_names)
+            Lane(i, layer, group.block_size) for i, group in enumerate(groups) for layer in dict.fromkeys(group.layers)
         ]
         self._attention = [lane for lane in lanes if lane.layer.kind not in ("state", "draft")]
         self._drafters = [lane for lane in lanes if lane.layer.kind == "draft"]
         self._states = [
-            States(memory, lane, config, groups[lane.group].manager_config.params.prefill_checkpoint_alignment)
-            for lane in lanes
-            if lane.layer.kind == "state"
+            States(memory, lane, config, checkpoint_alignment) for lane in lanes if lane.layer.kind == "state"
         ]
         cache = config.cache_config
         self._state_block = cache.mamba_block_size if self._states and cache.enable_prefix_caching else None
@@ -49,6 +48,9 @@ class Runner:
 
     def execute(self, output: Any) -> Any:
         self._memory.step += 1
+        self._connector.take(output)
+        if self._flushes_first:
+            self._connector.flush()
         self.counts["preemptions"] += len(output.preempted_req_ids or ())
         self.preempted.update(output.preempted_req_ids or ())
         for id in (*output.finished_req_ids, *(output.preempted_req_ids or ())):
@@ -61,14 +63,19 @@ class Runner:
         self._check_batch(batch, output)
         if self._state_block:
             move_to_the_steps_end(self._states, batch, self._state_block)
-        self._connector.pre_forward(output)
-        self._forward(batch)
-        result = ModelRunnerOutput(
+        if not self._flushes_first:
+            self._connector.flush()
+        if getattr(output, "has_sync_kv_loads", True):  # a release without the field starts all loads here
+            self._connector.start_loads()
+        self._forward(rows, output)
+        result = call(
+            ModelRunnerOutput,
             req_ids=list(rows),
+            req_id_to_index={id: i for i, id in enumerate(rows)},
             sampled_token_ids=[row.text.tokens[row.n_known : row.n_known + row.n_sampled] for row in batch],
         )
         self._connector.start_loads()
-        self._postprocess(batch, 0 if output.skip_drafts else output.num_spec_tokens_to_schedule)
+        self._postprocess(batch, 0 if getattr(output, "skip_drafts", False) else output.num_spec_tokens_to_schedule)
         result.kv_connector_output = self._connector.post_forward()
         return result
 
@@ -78,28 +85,36 @@ class Runner:
 
     def _add_requests(self, output: Any) -> None:
         for new in output.scheduled_new_reqs:
-            text, n = self._memory.slots.completions[new.req_id], len(new.prefill_token_ids)
-            text.grow(n)
-            self._rows[new.req_id] = row = RunnerRow(text, [[] for _ in self._widths], n, n, new.num_computed_tokens)
-            row.column = (row.start - 1) // self._state_block if self._state_block else 0
-            adapter = new.lora_request and new.lora_request.lora_name
-            _require(list(new.prefill_token_ids) == text.tokens[:n], "a request is sent with other tokens", row)
-            _require(n >= len(text.query.prompt), "a request is sent without all its prompt", row)
+            tokens = list(new.prefill_token_ids or new.prompt_token_ids)
+            row = self._add_row(new.req_id, len(tokens), new.num_computed_tokens)
+            text, adapter = row.text, new.lora_request and new.lora_request.lora_name
+            _require(tokens == text.tokens[: len(tokens)], "a request is sent with other tokens", row)
+            _require(len(tokens) >= len(text.query.prompt), "a request is sent without all its prompt", row)
             _require(adapter == text.query.adapter, "a request is sent with another adapter", row)
-            _require(len(self._rows) <= self._config.scheduler_config.max_num_seqs, "no request slot is free", row)
             self._append(row, new.block_ids)
 
+    def _add_row(self, id: str, n_tokens: int, n_computed: int) -> RunnerRow:
+        text = self._memory.slots.completions[id]
+        text.grow(n_tokens)
+        self._rows[id] = row = RunnerRow(text, [[] for _ in self._widths], n_tokens, n_tokens, n_computed)
+        row.column = (row.start - 1) // self._state_block if self._state_block else 0
+        _require(len(self._rows) <= self._config.scheduler_config.max_num_seqs, "no request slot is free", row)
+        return row
+
     def _update_requests(self, output: Any) -> None:
+        """The first runner is not sent a preempted request anew, but told to resume it [worker/gpu_model_runner.py]."""
         cached, memory = output.scheduled_cached_reqs, self._memory
-        for id, n_computed, blocks in zip(
-            cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
-        ):
+        for i, id in enumerate(cached.req_ids):
+            n_computed = cached.num_computed_tokens[i]
+            if id in getattr(cached, "resumed_req_ids", ()):
+                n_prompt = len(memory.slots.completions[id].query.prompt)
+                self._add_row(id, n_prompt + cached.num_output_tokens[i], n_computed)
             _require(id in self._rows, "a request runs that the runner does not have")
             row = self._rows[id]
             agrees = n_computed == row.start if row.start < row.n_prefill else n_computed >= row.start
             _require(agrees, "the scheduler's count of computed tokens is not the runner's", row)
-            if blocks is not None:
-                self._append(row, blocks)
+            if cached.new_block_ids[i] is not None:
+                self._append(row, cached.new_block_ids[i])
         for id in output.new_block_ids_to_zero or ():
             memory.put(id, Block(ZEROS))
         if copies := output.kv_cache_block_copies:  # [worker/utils.py: copy_kv_cache_blocks_inplace]
@@ -139,10 +154,12 @@ class Runner:
         _require(n_tokens == output.total_num_scheduled_tokens, "the total of scheduled tokens is wrong")
         _require(n_tokens <= self._config.scheduler_config.max_num_batched_tokens, "a batch outgrows its buffers")
         adapters = {row.text.query.adapter for row in batch} - {None}
-        _require(len(adapters) <= lora.max_loras, "a batch has more adapters than slots")  # [../lora/worker_manager.py]
+        n_slots = lora.max_loras if lora else 0
+        _require(len(adapters) <= n_slots, "a batch has more adapters than slots")  # [../lora/worker_manager.py]
 
-    def _forward(self, batch: Sequence[RunnerRow]) -> None:
+    def _forward(self, rows: dict[str, RunnerRow], output: Any) -> None:
         """A layer writes the whole batch's keys before it attends, but reads every state before it writes any."""
+        batch = rows.values()
         for row in batch:
             computed = row.computed()
             for lane in self._attention:
@@ -153,8 +170,8 @@ class Runner:
             for states in self._states:
                 states.read(row)
         for states in self._states:
-            for row in batch:
-                states.write(row)
+            for id, row in rows.items():
+                states.write(row, states.checkpoint(id, row, output))
 
     def _postprocess(self, batch: Sequence[RunnerRow], n_proposed: int) -> None:
         for row in batch:

@@ -13,6 +13,7 @@ from vllm.v1.engine import EngineCoreRequest, FinishReason, core
 
 from kvcheck import Declined, Query, Stuck, Token, Update
 from kvcheck.ext import STOP, Breach, Completion, Slots
+from kvcheck.targets.vllm.asking import call
 from kvcheck.targets.vllm.executor import Executor, Machine
 from kvcheck.targets.vllm.memory import Block
 
@@ -47,7 +48,8 @@ class VllmServer:
         scheduler = self._core.scheduler
         budget, cache_size = compute_mm_encoder_budget(config.scheduler_config, {"image": machine.largest_image})
         scheduler.max_num_encoder_input_tokens = budget
-        scheduler.encoder_cache_manager = EncoderCacheManager.create_manager(cache_size=cache_size, vllm_config=config)
+        create = getattr(EncoderCacheManager, "create_manager", EncoderCacheManager)
+        scheduler.encoder_cache_manager = call(create, cache_size=cache_size, vllm_config=config)
 
     def send(self, query: Query) -> None:
         """vLLM's front end makes a request of each completion [engine/parallel_sampling.py]."""
@@ -100,7 +102,8 @@ class VllmServer:
             updates += self._step()
             if (n_steps := n_steps + 1) > _STEPS_TO_IDLE:
                 raise Stuck("every request has ended, but the engine does not come to rest")
-        if not self._has_work() and (usage := self._core.scheduler.get_kv_cache_usage()):
+        is_idle = not self._has_work() and self._executor.connector.transfers.are_over
+        if is_idle and (usage := self._core.scheduler.kv_cache_manager.usage):
             raise Breach("blocks are in use while the engine is idle", f"They are {usage:.0%} of the pool.")
         return updates
 

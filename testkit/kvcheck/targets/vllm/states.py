@@ -3,12 +3,12 @@
 A state's block has its SSM state in slot 0. Its convolution state follows, a slot for each token of the last step.
 """
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
-
 from kvcheck.ext import Slot
+from kvcheck.targets.vllm.asking import call
 from kvcheck.targets.vllm.memory import NULL_BLOCK, SCRATCH, Lane, Memory, RunnerRow
 
 _PADDED = "a prefill that was padded with drafts"
@@ -40,7 +40,7 @@ class States:
             found, row.text, row.start - 1, where=lambda at: f"block {id}", reader="a state layer"
         )
 
-    def write(self, row: RunnerRow) -> None:
+    def write(self, row: RunnerRow, checkpoint: tuple[int, int] | None) -> None:
         """A decode keeps the state after each token, for drafts to be rolled back. A prefill keeps the last, and
         perhaps a checkpoint [attention/backends/mamba_attn.py, mamba2_attn.py]."""
         computed = row.computed()
@@ -50,20 +50,33 @@ class States:
                 self._write(row, row.column + i, [state])
             return
         self._write(row, row.column, self._whole(_PADDED if row.stop > row.n_kept else computed[-1]))
-        if self._alignment:
-            cache = self._config.cache_config
-            (offset,), (column,) = compute_mamba_prefill_checkpoints(
-                [row.stop],
-                [row.n_tokens],
-                hash_block_size=cache.hash_block_size,
-                mamba_block_size=self._lane.block_size,
-                checkpoint_alignment=self._alignment,
-                cache_hit_alignment_tokens=cache.cache_hit_alignment_tokens,
-                num_hash_lookahead_tokens=self._config.num_hash_lookahead_tokens,
-            )
-            if offset:  # after the convolution state, and so over it [../model_executor/layers/mamba/mamba_mixer2.py]
-                collides = row.block(self._lane, column) == row.block(self._lane, row.column)
-                self._write(row, column, self._whole(_COLLIDED if collides else computed[offset - 1]))
+        if checkpoint:  # after the convolution state, and so over it [../model_executor/layers/mamba/mamba_mixer2.py]
+            offset, id = checkpoint
+            collides = id == row.block(self._lane, row.column)
+            self._write_block(row, id, self._whole(_COLLIDED if collides else computed[offset - 1]))
+
+    def checkpoint(self, id: str, row: RunnerRow, output: Any) -> tuple[int, int] | None:
+        """After how many of a prefill's tokens the state is saved, and in which block.
+
+        The scheduler orders that; or, in a release whose orders do not say, the runner works it out.
+        """
+        if not self._alignment or _is_decode(row):
+            return None
+        if hasattr(output, "mamba_prefill_checkpoints"):
+            offset, block = (output.mamba_prefill_checkpoints or {}).get(self._lane.group, {}).get(id, (0, NULL_BLOCK))
+            return (offset, block) if offset else None
+        cache, mamba = self._config.cache_config, importlib.import_module("vllm.model_executor.layers.mamba.checkpoint")
+        (offset,), (column,) = call(
+            mamba.compute_mamba_prefill_checkpoints,
+            seq_lens=[row.stop],
+            query_lens=[row.n_tokens],
+            hash_block_size=cache.hash_block_size,
+            mamba_block_size=self._lane.block_size,
+            checkpoint_alignment=self._alignment,
+            cache_hit_alignment_tokens=cache.cache_hit_alignment_tokens,
+            num_hash_lookahead_tokens=self._config.num_hash_lookahead_tokens,
+        )
+        return (offset, row.block(self._lane, column)) if offset else None
 
     def _whole(self, state: Slot) -> list[Slot]:
         return [state, state] + [SCRATCH] * (self._length - 2)
@@ -72,7 +85,10 @@ class States:
         return self._memory.blocks[row.block(self._lane, column)].slots(self._lane, self._length)
 
     def _write(self, row: RunnerRow, column: int, values: list[Slot]) -> None:
-        if (id := row.block(self._lane, column)) != NULL_BLOCK:  # the kernels take that for padding
+        self._write_block(row, row.block(self._lane, column), values)
+
+    def _write_block(self, row: RunnerRow, id: int, values: list[Slot]) -> None:
+        if id != NULL_BLOCK:  # the kernels take that for padding
             self._memory.open(row, self._lane, id, self._length)[: len(values)] = values
 
 

@@ -5,7 +5,7 @@ import pprint
 from pathlib import Path
 from typing import Any
 
-from kvcheck import AnyModel, Case, Features, Outcome, Server, Unsupported, UsageError
+from kvcheck import AnyModel, Case, Features, Outcome, Server, Unsupported, Update, UsageError
 from kvcheck.ext import Options, Reproducer, described, options_of, version_of
 from kvcheck.targets.vllm import release
 from kvcheck.targets.vllm.memory import Layer
@@ -17,12 +17,13 @@ from kvcheck.targets.vllm.options import (
     has_draft_layer,
     layers_of,
     menu_for,
+    n_adapters,
     wider_kind,
 )
 from kvcheck.targets.vllm.promises import LEVERS, Promises
 from kvcheck.targets.vllm.transfers import Link
 
-_QUOTED = "host memory states images transfers offloading runner executor configuration server"
+_QUOTED = "host asking memory layers states images transfers offloading runner executor configuration server"
 """In the order that a reproducer needs them."""
 _SETUP = """\
 def start():
@@ -46,21 +47,22 @@ class VllmTarget:
         release.load()  # on a busy machine, it would count as a step that hangs
 
     def options(self, model: AnyModel) -> Menu:
-        return menu_for(model.memory_spec)
+        return {name: values for name, values in menu_for(model.memory_spec).items() if name not in release.lacking()}
 
     def features(self, model: AnyModel, options: Options) -> Features:
-        drops_requests = options["transfer_fails_one_in"] and options["kv_load_failure_policy"] == "fail"
+        drops_requests = options.get("transfer_fails_one_in") and options["kv_load_failure_policy"] == "fail"
         block_size = options["block_size"]
         return Features(
             capacity=options["n_ctx"],
             pool=0 if drops_requests else None,  # the server itself holds that only a failed load may cause that
-            fields=("n", "seed", "salt", "cache", "adapter", "priority", "images"),
+            fields=("n", "seed", "salt", "cache", "priority", "images", *(["adapter"] if n_adapters(options) else [])),
             actions=("reset",),
             edges=(block_size, block_size, 2 * block_size, min(options["n_batch"], options["n_ctx"])),
             events=("hits", "preemptions", "restores", "failed transfers", "block copies", "rejected drafts"),
             promises=[*Promises(model.memory_spec, options)],
-            levers=LEVERS,
+            levers={name: values for name, values in LEVERS.items() if name in options},
             tiers=[{"offload": "native", "n_spare_blocks": 0}],
+            untried=[f"{name}, which this vLLM lacks" for name in release.lacking()],
             image_size=options["image_size"],
             as_worker=True,
         )
@@ -71,14 +73,25 @@ class VllmTarget:
         from kvcheck.targets.vllm.executor import Machine
         from kvcheck.targets.vllm.server import Habits, VllmServer
 
+        class _Refusing(VllmServer):
+            def step(self) -> list[Update]:
+                """Some releases say only at the first request that they cannot have two features together."""
+                try:
+                    return super().step()
+                except AssertionError as error:
+                    if "not supported" in str(error):
+                        raise Unsupported(f"vLLM refuses the options: {error}") from None
+                    raise
+
         try:
             config = configure(**_config(model, options))
-            return VllmServer(config, Machine(**_machine(model, options)), Habits(**habits(options)))
+            machine = Machine(**_machine(model, options), inspect=release.require_known_orders)
+            return _Refusing(config, machine, Habits(**habits(options)))
         except Exception as error:
             if version_of(self) not in release.TESTED and isinstance(error, ImportError | AttributeError | TypeError):
                 raise release.refusal(described(error)[0]) from None
-            if isinstance(error, ValueError):
-                raise Unsupported(f"vLLM refuses the options: {error}") from None
+            if words := release.words_of_refusal(error):
+                raise Unsupported(f"vLLM refuses the options: {words}") from None
             raise
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
@@ -121,7 +134,7 @@ def _machine(model: AnyModel, options: Options) -> dict[str, Any]:
         "largest_image": options["image_size"],
         "n_spare_blocks": options["n_spare_blocks"],
         "n_offloaded": options["n_offloaded"],
-        "link": Link(options["transfer_delay"], options["transfers_in_order"], options["transfer_fails_one_in"]),
+        "link": Link(options["transfer_delay"], options["transfers_in_order"], options.get("transfer_fails_one_in", 0)),
     }
 
 

@@ -54,6 +54,10 @@ class Transfers:
         destination.update({dst: Block(IN_TRANSIT) for _, dst in pairs})
         return self._running[-1]
 
+    @property
+    def are_over(self) -> bool:
+        return not self._running
+
     def wait(self, wanted: Callable[[Transfer], bool]) -> None:
         """Those that are ahead on the same stream end first."""
         for transfer in [each for each in self._running if wanted(each)]:
