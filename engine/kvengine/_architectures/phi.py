@@ -66,3 +66,6 @@ class Phi3(Decoder[Phi3Params]):
 
     def implied_keys(self, hp: Phi3Params, format: Format) -> Mapping[str, Any]:
         return {} if format == "gguf" else {"hidden_act": "silu"}
+
+    def courtesy_keys(self, hp: Phi3Params, format: Format) -> Mapping[str, Any]:
+        return {} if format == "gguf" else {"original_max_position_embeddings": hp.n_ctx_train}

@@ -62,6 +62,9 @@ class _Qwen(Decoder[P]):
     def implied_keys(self, hp: P, format: Format) -> Mapping[str, Any]:
         return {} if format == "gguf" else {"hidden_act": "silu", "use_sliding_window": False}
 
+    def courtesy_keys(self, hp: P, format: Format) -> Mapping[str, Any]:
+        return {} if format == "gguf" else {"max_window_layers": hp.n_layer}
+
 
 @register
 class Qwen2(_Qwen[Qwen2Params]):

@@ -10,6 +10,8 @@ from kvengine._spec.hparams import Codec, Source, hparam
 from kvengine._spec.memory import Rope
 
 DIVISORS = "rope_freqs.weight"  # GGUF keeps the result of llama3 scaling, and not its parameters
+_YARN_BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
+"""The usual ones. They are written out, since not every engine supposes them."""
 
 
 def hf_rope_value(file: Source, *keys: str) -> Any:
@@ -43,9 +45,9 @@ def _hf_scaling(file: Source) -> Any:
 def _hf_scaling_keys(hp: "RopeParams") -> dict[str, Any]:
     if hp.rope_scaling == "none":
         return {hp.hf_rope_group + "rope_type": "default"}
-    return dict.fromkeys(
-        (hp.hf_rope_group + "rope_type", "rope_scaling.rope_type", "rope_scaling.type"), hp.rope_scaling
-    )
+    keys = {"rope_type": hp.rope_scaling, **(_YARN_BETAS if hp.rope_scaling == "yarn" else {})}
+    in_both = {group + key: value for group in (hp.hf_rope_group, "rope_scaling.") for key, value in keys.items()}
+    return {**in_both, "rope_scaling.type": hp.rope_scaling}
 
 
 def _gguf_scaling(file: Source) -> Any:
@@ -107,7 +109,7 @@ class RopeParams(AttentionParams):
         return hp
 
     def _usual_yarn(self) -> dict[str, float | None]:
-        return {"beta_fast": 32, "beta_slow": 1, "attention_factor": None, "attn_factor": 1, "ext_factor": 1}
+        return {**_YARN_BETAS, "attention_factor": None, "attn_factor": 1, "ext_factor": 1}
 
     @property
     def rope_width(self) -> int:

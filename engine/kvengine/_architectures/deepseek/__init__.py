@@ -57,6 +57,9 @@ class _DeepSeek(Decoder[P]):
         groups = ("rope_parameters", "rope_scaling") if hp.rope_scaling == "yarn" else ()
         return {"hidden_act": "silu", **self.routing(format), **{f"{group}.mscale": hp.yarn_weight for group in groups}}
 
+    def courtesy_keys(self, hp: P, format: Format) -> Mapping[str, Any]:
+        return {} if format == "gguf" else {"attention_bias": False, "n_group": 1, "topk_group": 1}
+
 
 @register
 class DeepSeek2(_DeepSeek[DeepSeek2Params]):

@@ -62,6 +62,9 @@ class _Gemma(Decoder[P]):
             "use_bidirectional_attention": False,
         }
 
+    def courtesy_keys(self, hp: P, format: Format) -> Mapping[str, Any]:
+        return {} if format == "gguf" else {"attention_bias": False}
+
 
 @register
 class Gemma2(_Gemma[Gemma2Params]):
