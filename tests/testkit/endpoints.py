@@ -23,9 +23,17 @@ class Sound(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if lacking := self.lacks():
+            self.reply(400, {"error": f"there is no {lacking}"})
+            return
         self.server.n_requests += 1
         with contextlib.suppress(OSError):  # an abort
             self.answer()
+
+    def lacks(self):
+        if self.path != "/v1/completions" or isinstance(self.body["prompt"], str):
+            return "such route"
+        return "n" if "n" in self.body else None
 
     def answer(self):
         self.send_response(200)
@@ -66,6 +74,56 @@ class Sound(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
         self.wfile.write(json.dumps(data).encode())
+
+
+class Forking(Sound):
+    """It takes `n`, and sums what its completions reuse."""
+
+    def lacks(self):
+        return None
+
+    def events(self):
+        n_reused = 0
+        for index in range(self.body.get("n", 1)):
+            self.index = index
+            *events, _ = super().events()
+            n_reused += self.reused
+            yield from ({"choices": [{**event["choices"][0], "index": self.index}]} for event in events)
+        yield {"usage": {"prompt_tokens_details": {"cached_tokens": n_reused}}}
+
+
+class Texting(Sound):
+    """Its completions take only text."""
+
+    def lacks(self):
+        return None if isinstance(self.body.get("prompt"), str) and "n" not in self.body else "such request"
+
+    def text(self):
+        return self.body["prompt"]
+
+    def events(self):
+        self.body["prompt"] = prompt = list(self.text().encode())
+        *events, last = super().events()
+        yield from events
+        yield {"usage": {**last["usage"], "prompt_tokens": len(prompt), "completion_tokens": len(events)}}
+
+    def choice(self, token, top):
+        return {"logprobs": {**super().choice(token, top)["logprobs"], "tokens": [chr(token)]}}
+
+
+class Chatting(Texting):
+    """It has only the chat route. Its model's template adds nothing after the system message "verbatim"."""
+
+    def lacks(self):
+        return None if self.path == "/v1/chat/completions" and "n" not in self.body else "such request"
+
+    def text(self):
+        system, user = (message["content"] for message in self.body["messages"])
+        return user if system == "verbatim" else f"{system} {user}"
+
+    def choice(self, token, top):
+        listed = {"token": chr(token), "logprob": top[0], "top_logprobs": [{"logprob": each} for each in top]}
+        return {"logprobs": {"content": [listed]}}
 
 
 class _Server(HTTPServer):

@@ -7,9 +7,10 @@ from kvcheck.cases.operation import Operation
 from kvcheck.cases.ops import Shift
 from kvcheck.cases.text_files import write_text
 from kvcheck.errors import described, summary
-from kvcheck.ext.endpoint import Endpoint, LaunchedEndpoint
+from kvcheck.ext.endpoint import Endpoint, LaunchedEndpoint, Misread
 from kvcheck.ext.launcher import Launched
 from kvcheck.ext.reproducer import Reproducer, attempts
+from kvcheck.ext.routes import ROUTES
 from kvcheck.ext.streams import ASCII_ONLY, Streams, listed_token
 from kvcheck.ext.transcript import RightRow, Transcript
 from kvcheck.models.draft import draft_model
@@ -21,13 +22,14 @@ from kvcheck.protocols.client import N_TOP, Answer, Breach, Client, Denied, comm
 from kvcheck.protocols.declarations import Declarations, version_of
 from kvcheck.protocols.driver import batch_of, follow_up
 from kvcheck.protocols.fingerprints import STOP, UNWRITTEN, Completion, Slot, Slots
-from kvcheck.protocols.promises import Promise, Source
+from kvcheck.protocols.promises import Promise, Source, most_left_by
 from kvcheck.protocols.serving import Options
 from kvcheck.protocols.serving_setup import options_of
 
 __all__ = [
     "ASCII_ONLY",
     "N_TOP",
+    "ROUTES",
     "STOP",
     "UNWRITTEN",
     "Answer",
@@ -39,6 +41,7 @@ __all__ = [
     "Endpoint",
     "Launched",
     "LaunchedEndpoint",
+    "Misread",
     "Operation",
     "Options",
     "Promise",
@@ -61,6 +64,7 @@ __all__ = [
     "follow_up",
     "is_trained",
     "listed_token",
+    "most_left_by",
     "options_of",
     "room",
     "summary",

@@ -4,8 +4,8 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
@@ -14,11 +14,12 @@ from kvcheck.cases.operation import Operation
 from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.cases.requests import Abort, Request, ServingOp, in_turn
 from kvcheck.cases.text_files import write_text
-from kvcheck.ext import endpoint, launcher, streams
+from kvcheck.checks.logits import WRONG_LOGITS
+from kvcheck.ext import endpoint, launcher, routes, streams
 from kvcheck.protocols import client, fingerprints
 from kvcheck.registry.entry_points import is_built_in
 
-_QUOTABLE = (api_key, client, streams, launcher, endpoint, fingerprints)
+_QUOTABLE = (api_key, client, streams, launcher, routes, endpoint, fingerprints)
 """Each needs only Python, and those before it."""
 _ATTEMPTS = 30
 _UNCACHED = """\
@@ -33,6 +34,16 @@ def first_logprobs(server, text):
 def uncached(text):
     return {}"""
 
+_AGAINST_ALL_LOGPROBS = """\
+answer = client.answers[{failure.request!r}]
+for index, tokens in enumerate(answer.completions):
+    for i, token in enumerate(tokens):
+        text = answer.text(index)[: len(answer.query.prompt) + i]
+        wanted = {all_logprobs}[token.id]
+        error = abs(token.logprob - wanted)
+        assert error <= {failure.allowed:.2g}, f"token {{i + 1}} has logprob {{token.logprob}}, and not {{wanted}}"
+"""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reproducer:
@@ -41,34 +52,44 @@ class Reproducer:
     """An expression that starts the server. It may use `kvcheck.ext`'s classes for servers, by their bare names."""
     modules: Sequence[ModuleType] = ()
     """The adapter's own, which are quoted whole. Of kvcheck they may import only those classes."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Variables to set before the engine is imported."""
     setup: str = ""
     """Statements that come first."""
     uncached: str = ""
     """An expression for the highest logprobs after `text`. By default, a fresh server is asked."""
+    all_logprobs: str = ""
+    """In its place, for a server that samples but lists no others: an expression for each token's, after `text`."""
+    has_threads: bool = False
+    """Whether it runs by itself in this process, so that its requests may race as they do over HTTP."""
 
     def write(self, outcome: Outcome, folder: Path) -> str:
         """Returns the command to run there."""
         failure = outcome.failure
         assert failure is not None
-        assertion = failure.kind.assertion.format(failure=failure)
+        is_by_token = self.all_logprobs and failure.kind is WRONG_LOGITS
+        template = _AGAINST_ALL_LOGPROBS if is_by_token else failure.kind.assertion
+        assertion = template.format(failure=failure, all_logprobs=self.all_logprobs)
         modules = self._needed(assertion)
+        runs_by_itself = self.has_threads or streams in modules
         parts = [
             repr(f"{self.title} Run by Python or pytest, it fails if the fault shows. The requests are at the end."),
             "import contextlib",
+            f"import os\n\nos.environ.update({dict(self.environment)})" if self.environment else "",
             *(self._quoted(module) for module in modules),
             self.setup.strip(),
             _UNCACHED.format(self.uncached or f"first_logprobs({self.start}, text)") if "uncached" in assertion else "",
-            f"def test_the_fault():\n{_indented(self._attempts(outcome, assertion, over_http=streams in modules))}",
+            f"def test_the_fault():\n{_indented(self._attempts(outcome, assertion, runs_by_itself=runs_by_itself))}",
             'if __name__ == "__main__":\n    test_the_fault()\n',
         ]
         write_text(folder / "reproduce.py", "\n\n\n".join(filter(None, parts)))
         return "python reproduce.py"
 
-    def _attempts(self, outcome: Outcome, assertion: str, *, over_http: bool) -> str:
+    def _attempts(self, outcome: Outcome, assertion: str, *, runs_by_itself: bool) -> str:
         sent = tuple(step.op for step in outcome.sent if step.status is not Status.REFUSED)
         calls = "\n".join(("client = Client(server)", *(op.call() for op in sent if isinstance(op, ServingOp))))
         attempt = f"with contextlib.closing({self.start}) as server:\n{_indented(calls)}\n{assertion}"
-        return attempts(attempt, sent) if over_http else attempt
+        return attempts(attempt, sent) if runs_by_itself else attempt
 
     def _needed(self, assertion: str) -> list[ModuleType]:
         """The adapter's modules, after those of kvcheck's that they or the expressions use."""

@@ -133,8 +133,7 @@ class Streams:
         """Returns the server's refusal, if it gives one."""
         if response.status != 200:
             return _complaint(response)
-        is_whole = response.headers.get_content_type() == "application/json"  # it does not stream
-        for event in map(json.loads, [response.read()] if is_whole else _events(response)):
+        for event in map(json.loads, _documents(response)):
             if event.get("error"):
                 return redacted(json.dumps(event["error"]))
             for update in self._parse(id, event):
@@ -158,6 +157,15 @@ def _admitted(connection: http.client.HTTPConnection) -> http.client.HTTPRespons
 
 def _complaint(response: http.client.HTTPResponse) -> str:
     return f"{response.status} {redacted(response.read(2000).decode(errors='replace'))[:300]}"
+
+
+def _documents(response: http.client.HTTPResponse) -> Iterable[str | bytes]:
+    match response.headers.get_content_type():
+        case "application/json":  # it does not stream
+            return [response.read()]
+        case "application/x-ndjson":
+            return filter(None, _lines(response))
+    return _events(response)
 
 
 def _events(response: http.client.HTTPResponse) -> Iterator[str]:

@@ -6,26 +6,29 @@ from kvengine.ext import HostArray, Tokenizer
 
 _SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _CHAT_TEMPLATE = (
+    "{% if messages[0].content == 'verbatim' %}{{ messages[1].content }}{% else %}"
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    "{% endif %}"
 )
+"""After the system message "verbatim" it adds nothing, so that a chat endpoint can be given any tokens."""
 
 
 @functools.lru_cache(maxsize=8)
 def tiny_tokenizer(n_vocab: int) -> Tokenizer | None:
     """None if the vocabulary is too small for the bytes and the special tokens."""
     spellings = _byte_spellings()
-    space = spellings[ord(" ")]
-    ordinary = [*spellings, space * 2]  # llama.cpp insists on at least one merge
+    unused = spellings[0xFF]  # llama.cpp insists on a merge. No text has this byte, so each of the others stays a token
+    ordinary = [*spellings, unused * 2]
     n_spare = n_vocab - len(ordinary) - len(_SPECIAL)
     if n_spare < 0:
         return None
     tokens = (*ordinary, *_SPECIAL, *(f"<|spare_{i}|>" for i in range(n_spare)))
     first = len(ordinary)
     return Tokenizer(
-        tokens, (f"{space} {space}",), first, bos=first, eos=first + 2, pad=first, chat_template=_CHAT_TEMPLATE
+        tokens, (f"{unused} {unused}",), first, bos=first, eos=first + 2, pad=first, chat_template=_CHAT_TEMPLATE
     )
 
 

@@ -1,0 +1,5 @@
+"""An endpoint that somebody else runs."""
+
+from kvcheck.targets.openai.target import OpenAiTarget
+
+__all__ = ["OpenAiTarget"]
