@@ -9,6 +9,9 @@ from kvcheck.models.building import arch_like, build_model, settings_for
 from kvcheck.models.hf.mlx_folder import save_for_mlx_lm
 from kvcheck.models.writing import format_of
 from kvcheck.native.build import find_build
+from kvcheck.protocols.exporter import Exporter
+from kvcheck.registry.choice import as_target
+from kvcheck.registry.entry_points import registered
 from kvengine import Model
 
 
@@ -30,9 +33,16 @@ def main(
     source = Path(str(values.get("like", "")))
     if "like" in values and output.resolve() in (source.resolve(), source.resolve().parent):
         raise UsageError(f"writing to {output} would replace {source}; give another --output")
+    exporter = _exporter_for(values.get("format"))
+    if exporter:
+        if for_mlx_lm or format_of(output) == "gguf" or dtype.lower() != "f32":
+            raise UsageError(f"an export for {values['format']} is a folder of its own layout, in f32")
+        del values["format"]
     values = settings_for(arch or "", values, "mlx" if for_mlx_lm else format_of(output))
     model = build_model(arch or arch_like(source, build), values, build)
-    if for_mlx_lm:
+    if exporter:
+        exporter.save(model, output)
+    elif for_mlx_lm:
         save_for_mlx_lm(model, output, dtype.lower())
     else:
         model.save(output, dtype=dtype.lower())
@@ -47,3 +57,13 @@ def main(
         if flags := [f"--set {name}={value}" for name, value in pins if getattr(model.hparams, name) != value]:
             print(f"llama.cpp loads it, but hard-codes other values; for the same logits there, add {' '.join(flags)}")
     return PASSED
+
+
+def _exporter_for(model_format: object) -> Exporter | None:
+    """A target's name stands for its engine's own format."""
+    if model_format not in tuple(registered()):
+        return None
+    exporter = getattr(as_target(str(model_format)), "exporter", None)
+    if not isinstance(exporter, Exporter):
+        raise UsageError(f"{model_format} has no format of its own; leave out --set format")
+    return exporter

@@ -21,6 +21,7 @@ from kvcheck.oracle.history import additions, within
 from kvcheck.protocols.client import N_TOP, Answer, Breach, Client, Denied, common_length
 from kvcheck.protocols.declarations import Declarations, version_of
 from kvcheck.protocols.driver import batch_of, follow_up
+from kvcheck.protocols.exporter import Exporter
 from kvcheck.protocols.fingerprints import STOP, UNWRITTEN, Completion, Slot, Slots
 from kvcheck.protocols.promises import Promise, Source, most_left_by
 from kvcheck.protocols.serving import Options
@@ -39,6 +40,7 @@ __all__ = [
     "Declarations",
     "Denied",
     "Endpoint",
+    "Exporter",
     "Launched",
     "LaunchedEndpoint",
     "Misread",

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from kvcheck.models.gguf.header import Header
 from kvcheck.models.gguf.recipes import NOT_CAUSAL
+from kvcheck.models.user_cache import cache_folder
 from kvcheck.native.build import Build
 from kvcheck.native.names import architecture_names
 from kvengine import ModelError
@@ -95,8 +96,7 @@ def _cache_file(build: Build, frozen: str) -> Path:
     key = hashlib.sha256(f"{build.library.resolve()} {status.st_mtime_ns} {status.st_size} {frozen}".encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         key.update(source.read_bytes())
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache, "kvcheck", "headers", f"{key.hexdigest()[:32]}.json")
+    return cache_folder("headers") / f"{key.hexdigest()[:32]}.json"
 
 
 def _suspects(given: Header, fit: Fit) -> str:

@@ -1,0 +1,102 @@
+"""OpenVINO GenAI's continuous batching, a step at a time."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+from kvcheck import Query, Token, Update
+
+_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "INFERENCE_NUM_THREADS": 1}
+
+
+@dataclass
+class _Running:
+    query: Query
+    handle: Any
+    n_steps: int = 0
+    has_answered: bool = False
+
+
+class OpenVinoServer:
+    def __init__(
+        self, model: str, scheduling: Mapping[str, Any], precision: str = "f32", draft: str = "", n_draft: int = 0
+    ) -> None:
+        """`model` and `draft` are exported folders. Without a `draft`, any drafts are looked up in the prompt."""
+        self._scheduler = genai.SchedulerConfig()
+        for name, value in scheduling.items():
+            setattr(self._scheduler, name, value)
+        properties: dict[str, Any] = {**_EXACT, "KV_CACHE_PRECISION": precision}
+        self._drafting = {"num_assistant_tokens": n_draft} if n_draft else {}
+        if draft:
+            properties["draft_model"] = genai.draft_model(draft, "CPU", **properties)
+        elif n_draft:
+            properties["prompt_lookup"], self._drafting["max_ngram_size"] = True, 2
+        self._pipeline = genai.ContinuousBatchingPipeline(model, self._scheduler, "CPU", properties)
+        self._running: dict[str, _Running] = {}
+        self._numbers = itertools.count()
+        self._counts: Counter[str] = Counter()
+
+    def send(self, query: Query) -> None:
+        config = genai.GenerationConfig(max_new_tokens=query.max_tokens, ignore_eos=True, logprobs=1, **self._drafting)
+        config.set_eos_token_id(0)  # it must have one, even to ignore it
+        if query.seed is not None or query.n > 1:
+            config.do_sample, config.rng_seed, config.num_return_sequences = True, query.seed or 0, query.n
+        prompt = openvino.Tensor(np.array([query.prompt], np.int64))
+        self._running[query.id] = _Running(query, self._pipeline.add_request(next(self._numbers), prompt, config))
+
+    def step(self) -> Iterator[Update]:
+        self._pipeline.step()
+        for id, running in list(self._running.items()):
+            running.n_steps += 1
+            yield from self._tokens(running)
+            status = running.handle.get_status()
+            if status == genai.GenerationStatus.IGNORED:
+                yield Update(id, refusal="it is out of memory (IGNORED)")
+            if status != genai.GenerationStatus.RUNNING:
+                del self._running[id]
+                yield from (Update(id, index=index, ended=True) for index in range(running.query.n))
+
+    def abort(self, id: str) -> None:
+        self._running.pop(id).handle.cancel()
+
+    def counts(self) -> Mapping[str, int]:
+        return +self._counts
+
+    def close(self) -> None:
+        del self._pipeline
+
+    def _tokens(self, running: _Running) -> Iterator[Update]:
+        while running.handle.can_read():
+            for index, (_, output) in enumerate(sorted(running.handle.read().items())):
+                tokens = [*map(Token, output.generated_ids, output.generated_log_probs)]
+                if tokens and not running.has_answered:
+                    # It does not say what it reuses. But without a hit, so few steps could not have read the prompt.
+                    most_computed = running.n_steps * self._scheduler.max_num_batched_tokens
+                    self._counts["hits"] += most_computed < len(running.query.prompt)
+                    running.has_answered = True
+                yield Update(running.query.id, tokens, index)
+
+
+def cacheless(model: str, text: tuple[int, ...]) -> Any:
+    """The logprobs after one pass of the exported graph, which has no pages and no scheduler."""
+    graph = _compiled(model)
+    inputs = {
+        "input_ids": np.array([text]),
+        "attention_mask": np.ones((1, len(text)), np.int64),
+        "position_ids": np.arange(len(text))[None],
+        "beam_idx": np.zeros(1, np.int32),
+    }
+    logits = graph.create_infer_request().infer({each: inputs[each.any_name] for each in graph.inputs})[0][0, -1]
+    return logits - np.logaddexp.reduce(logits.astype(float))
+
+
+@functools.cache
+def _compiled(model: str) -> Any:
+    return openvino.compile_model(f"{model}/openvino_model.xml", "CPU", {**_EXACT, "KV_CACHE_PRECISION": "f32"})
