@@ -75,11 +75,9 @@ class OpenVinoTarget:
     def start(self, model: AnyModel, options: Options) -> Server:
         from kvcheck.targets.openvino.server import OpenVinoServer
 
-        folders: dict[str, Any] = {
-            name: str(self.exporter.folder(each)) for name, each in _models(model, options).items()
-        }
+        folders = {name: str(self.exporter.folder(each)) for name, each in _models(model, options).items()}
         try:
-            return OpenVinoServer(**_arguments(options) | folders)
+            return OpenVinoServer(folders["model"], draft=folders.get("draft", ""), **_arguments(options))
         except RuntimeError as error:
             reason = str(error).strip().splitlines()[-1]  # after the places in its source
             raise Unsupported(f"OpenVINO does not load this {model.arch}: {reason}") from None
