@@ -20,7 +20,7 @@ from kvcheck.levels import SERVING
 from kvcheck.targets.vllm import release
 from tools.drawing import drawn_case
 
-KNOWN = Path(__file__).parents[1] / "known" / "vllm-0.35.0.toml"
+KNOWN = Path(__file__).parents[1] / "known" / "vllm-0.36.0.toml"
 FAULTS = {}
 """By name: the class in the serving level's list, what is wrapped, and the wrapper. That gets the original first."""
 

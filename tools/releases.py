@@ -1,7 +1,8 @@
 """Installs each release of the engines, and sees that their targets work there.
 
-A target works on a release if plain cases pass on llama, its controls are caught, and it judges most drawn cases with no
-fault of its own. An old release has faults, so the drawn cases that fail are counted and not held against it.
+A target works on a release if plain cases on llama pass or show a catalogued fault, its controls are caught,
+and it judges most drawn cases with no fault of its own. An old release has faults, so drawn cases that fail are
+counted, and not held against it.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 from packaging.version import Version
 
 import kvcheck
+from kvcheck.findings.catalogue import catalogue_of
 from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
 from kvcheck.registry.choice import choose
@@ -64,7 +66,9 @@ def troubles_of(pool, n_cases, tally):
     target, level = pool.target, level_of(pool.target)
     controls = [*level.controls(target, level.survey(target, Recipe("llama")).blank)]
     for case in controls:
-        plain = pool.run(replace(case, control=None))
+        plain = pool.run(sound := replace(case, control=None))
+        if plain.failure and any(fault.explains(sound, plain, pool.run) for fault in catalogue_of(target)):
+            continue
         if plain.failure or plain.unsupported:
             yield f"a plain case does not pass: {plain.unsupported or plain.failure.message}"
         elif not pool.run(case).failure:

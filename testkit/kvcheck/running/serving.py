@@ -104,8 +104,10 @@ class ServingTrial(Trial):
         return Request("a", text, cache="cache" not in self._features.fields)
 
     def ways_in(self, plain: Case) -> Iterator[WayIn]:
-        """A server has no pass without a cache: even a prompt that reuses nothing is computed through it."""
-        yield WayIn(self.target, replace(plain, ops=(self.reading(self._filler(_CALIBRATION_TOKENS)),)))
+        """With its cache and, if it can, without. That is no evidence: most servers compute through it even so."""
+        request = self.reading(self._filler(_CALIBRATION_TOKENS))
+        for each in dict.fromkeys((request, replace(request, cache=True))):
+            yield WayIn(self.target, replace(plain, ops=(each,)))
 
     def _stir(self) -> None:
         """A step that waits for many answers has not hung while they come."""

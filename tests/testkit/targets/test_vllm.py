@@ -74,13 +74,37 @@ def test_a_connector_that_cannot_be_driven_is_refused(connector, error):
         run(EVICTED, connector=connector)
 
 
-def test_an_order_that_the_worker_does_not_know_is_refused(monkeypatch):
+def test_a_new_order_matters_only_in_the_cases_that_give_it(monkeypatch):
     release.load()
-    module = importlib.import_module("vllm.v1.core.sched.output")
-    newer = dataclasses.make_dataclass("Newer", [("blocks_to_swap", int, 0)], bases=(module.SchedulerOutput,))
-    monkeypatch.setattr(module, "SchedulerOutput", newer)
-    with pytest.raises(kvcheck.UsageError, match=r"has blocks_to_swap, .* was tested with 0\.35\.0"):
-        release.require_known_fields()
+    scheduler = importlib.import_module("vllm.v1.core.sched.scheduler")
+
+    @dataclasses.dataclass
+    class Newer(scheduler.SchedulerOutput):
+        blocks_to_swap: list = dataclasses.field(default_factory=list)
+
+        def __post_init__(self):
+            self.blocks_to_swap = [1] if any(new.num_computed_tokens for new in self.scheduled_new_reqs) else []
+
+    monkeypatch.setattr(scheduler, "SchedulerOutput", Newer)
+    assert (run(EVICTED[:3]).failure, run(EVICTED[:3]).unsupported) == (None, None)
+    assert "the scheduler set Newer.blocks_to_swap" in run(EVICTED).unsupported
+
+
+def test_an_option_that_the_release_lacks_is_left_out_and_named(monkeypatch):
+    assert release.lacking() == ()
+    monkeypatch.setattr(release, "lacking", lambda: ("watermark", "retention_blocks", "transfer_fails_one_in"))
+    target, model = kvcheck.load_target("vllm"), kvcheck.tiny_model("gemma3")
+    menu = target.options(model)
+    assert "watermark" not in menu
+    features = target.features(model, {name: values[0] for name, values in menu.items()})
+    assert "watermark (not in this release)" in features.untried
+    assert run(EVICTED, "gemma3", offload="native").failure is None
+
+
+def test_a_configuration_that_vllm_refuses_is_skipped_in_its_words():
+    assert run(EVICTED, "mamba2", retention_blocks=2).unsupported == (
+        "vLLM refuses the options: prefix_cache_retention_interval must be 0 or None for Mamba and hybrid Mamba models."
+    )
 
 
 def test_the_report_says_what_was_not_tested(command):
@@ -90,14 +114,15 @@ def test_the_report_says_what_was_not_tested(command):
 
 
 @pytest.mark.parametrize("path", sorted(FINDINGS.glob("*.json")), ids=lambda path: path.stem)
-def test_a_finding_fails_as_its_own_known_entry_says(path):
+def test_a_finding_fails_as_its_own_known_entry_says_or_has_been_fixed(path):
     case = kvcheck.load_case(path)
-    outcome = kvcheck.run_case("vllm", case)
-    assert case in [entry.case for entry in load_known(KNOWN) if entry.pattern.fits(case, outcome)]
+    outcome, entries = kvcheck.run_case("vllm", case), [entry for entry in load_known(KNOWN) if entry.case == case]
+    assert outcome.unsupported is None
+    assert any(entry.pattern.fits(case, outcome) for entry in entries) if entries else outcome.failure is None
 
 
 def test_a_reproducer_needs_only_vllm(tmp_path):
-    target, case = kvcheck.load_target("vllm"), kvcheck.load_case(FINDINGS / "block-is-zeroed-before-its-store.json")
+    target, case = kvcheck.load_target("vllm"), kvcheck.load_case(FINDINGS / "one-token-prompt-is-padded.json")
     target.reproducer(case, outcome := kvcheck.run_case(target, case), tmp_path)
     assert "from kvcheck" not in (tmp_path / "reproduce.py").read_text(encoding="utf-8")
     code = "import sys; sys.modules.update(kvcheck=None, kvengine=None); import reproduce; reproduce.test_the_fault()"

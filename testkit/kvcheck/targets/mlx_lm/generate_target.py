@@ -15,7 +15,7 @@ from kvengine import Model
 class MlxGenerateTarget(MlxLm):
     name = "mlx-lm-generate"
     catalogue = Path(__file__).with_name("generate_faults")
-    examples = 15
+    examples = 9
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         return {

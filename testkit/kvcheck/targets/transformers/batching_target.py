@@ -64,7 +64,7 @@ class BatchingTarget(Transformers):
             events=("preemptions",) if model.memory_spec.windows else ("hits", "evictions", "preemptions"),
             promises=[] if model.memory_spec.windows or not options["allow_block_sharing"] else sharing,
             levers={"allow_block_sharing": (True,), "num_blocks": (1024,), "block_size": (4,)},
-            untried=[f"{name}, which this transformers lacks" for name in _MENU if name not in _fields()],
+            untried=[f"{name} (not in this release)" for name in _MENU if name not in _fields()],
             arithmetic=Arithmetic(f32_angles=True, exact_halves=True),
             hparams=_NO_CAP if any(layer.softcap for layer in model.memory_spec.attention) else {},
         )

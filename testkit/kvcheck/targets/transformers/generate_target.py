@@ -15,7 +15,7 @@ from kvengine import Model
 class GenerateTarget(Transformers):
     name = "transformers-generate"
     catalogue = Path(__file__).with_name("generate_faults")
-    examples = 24
+    examples = 12
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         return {

@@ -68,6 +68,9 @@ class Executor:
         self.runner = Runner(config, groups, self._alignment, self.memory, self.connector)
         self.take_draft_token_ids = self.runner.take_draft_token_ids
 
+    def get_simple_cpu_offload_num_blocks(self) -> int:
+        return self._machine.n_offloaded
+
     def _connect(self, transfer: Any, block_bytes: int) -> Connector:
         link = self._machine.link
         if transfer is None:

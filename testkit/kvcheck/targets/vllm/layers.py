@@ -4,6 +4,7 @@ A release asks for one of two things: a spec, whose class says how the layer att
 """
 
 import importlib
+import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -72,8 +73,7 @@ class Configs(_Declaration):
         return replace(managers.FullAttentionManager.layer_config(spec), is_draft=layer.kind == "draft")
 
     def n_blocks_of_a_request(self) -> int:
-        planning = importlib.import_module("vllm.v1.core.kv_cache_planning")
-        groups = planning.get_global_kv_cache_groups(self.config, [self.declared()])
+        groups = _planning().get_global_kv_cache_groups(self.config, [self.declared()])
         return sum(group.max_allocated_blocks_per_request(self.config) for group in groups)
 
     def group(self, group: Any) -> Group:
@@ -95,14 +95,19 @@ class Specs(_Declaration):
         return specs.FullAttentionSpec(**self._keys(layer))
 
     def n_blocks_of_a_request(self) -> int:
-        planning = importlib.import_module("vllm.v1.core.kv_cache_utils")
-        merged = [group.kv_cache_spec for group in planning.get_kv_cache_groups(self.config, self.declared())]
+        merged = [group.kv_cache_spec for group in _planning().get_kv_cache_groups(self.config, self.declared())]
         return sum(-(-spec.max_memory_usage_bytes(self.config) // spec.page_size_bytes) for spec in merged)
 
     def group(self, group: Any) -> Group:
         spec = group.kv_cache_spec
         width = spec.max_num_blocks_per_req(self.config, self.config.model_config.max_model_len)
         return Group([self.layers[name] for name in group.layer_names], spec.block_size, width)
+
+
+def _planning() -> Any:
+    """The module that groups layers."""
+    is_apart = importlib.util.find_spec("vllm.v1.core.kv_cache_planning")
+    return importlib.import_module(f"vllm.v1.core.kv_cache_{'planning' if is_apart else 'utils'}")
 
 
 def bytes_of_a_block(cache: Any) -> int:

@@ -65,16 +65,19 @@ class States:
         if hasattr(output, "mamba_prefill_checkpoints"):
             offset, block = (output.mamba_prefill_checkpoints or {}).get(self._lane.group, {}).get(id, (0, NULL_BLOCK))
             return (offset, block) if offset else None
-        cache, mamba = self._config.cache_config, importlib.import_module("vllm.model_executor.layers.mamba.checkpoint")
+        mamba = importlib.import_module("vllm.model_executor.layers.mamba.checkpoint")
+        cache, drafts, block_size = self._config.cache_config, self._config.speculative_config, self._lane.block_size
+        n_ahead = getattr(self._config, "num_hash_lookahead_tokens", 0)
         (offset,), (column,) = call(
             mamba.compute_mamba_prefill_checkpoints,
             seq_lens=[row.stop],
             query_lens=[row.n_tokens],
-            hash_block_size=cache.hash_block_size,
-            mamba_block_size=self._lane.block_size,
+            hash_block_size=getattr(cache, "hash_block_size", cache.prefix_match_unit or block_size),
+            mamba_block_size=block_size,
             checkpoint_alignment=self._alignment,
-            cache_hit_alignment_tokens=cache.cache_hit_alignment_tokens,
-            num_hash_lookahead_tokens=self._config.num_hash_lookahead_tokens,
+            drop_eagle_block=hasattr(drafts, "use_eagle_block_drop") and drafts.use_eagle_block_drop() and not n_ahead,
+            cache_hit_alignment_tokens=getattr(cache, "cache_hit_alignment_tokens", None),
+            num_hash_lookahead_tokens=n_ahead,
         )
         return (offset, row.block(self._lane, column)) if offset else None
 

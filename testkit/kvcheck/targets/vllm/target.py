@@ -62,7 +62,7 @@ class VllmTarget:
             promises=[*Promises(model.memory_spec, options)],
             levers={name: values for name, values in LEVERS.items() if name in options},
             tiers=[{"offload": "native", "n_spare_blocks": 0}],
-            untried=[f"{name}, which this vLLM lacks" for name in release.lacking()],
+            untried=[f"{name} (not in this release)" for name in release.lacking()],
             image_size=options["image_size"],
             as_worker=True,
         )
