@@ -48,7 +48,7 @@ class Exporter:
 
     def _folder(self, model: AnyModel, patience: float | None) -> Path:
         with tempfile.TemporaryDirectory() as temporary:
-            source = _as_folder(model, Path(temporary, "model"))
+            source = _as_folder(model, Path(temporary, model.arch))
             export = cache_folder("exports") / self._key(source)
             if not export.is_dir():
                 self._add(source, export, patience)
@@ -81,7 +81,7 @@ class Exporter:
             raise UsageError(f"{tool} cannot export here: {summary(error)}")
         if isinstance(error, Exception):
             reason = summary(error) if str(error) else described(error)[0]  # a bare assertion has only its line
-            raise Unsupported(f"{tool} does not export this model: {reason.replace(str(source), 'model')}")
+            raise Unsupported(f"{tool} does not export this model: {reason.replace(str(source), source.name)}")
         work.result()
 
     def _key(self, source: Path) -> str:

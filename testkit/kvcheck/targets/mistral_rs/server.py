@@ -85,7 +85,8 @@ def _streamed(id: str, chunks: Iterator[Any]) -> Iterator[list[Update]]:
 
 
 def _whole(id: str, response: Any) -> Iterator[list[Update]]:
-    yield [Update(id, [*map(_token, each.logprobs.content)], each.index, ended=True) for each in response.choices]
+    completions = {each.index: [*map(_token, each.logprobs.content)] for each in response.choices}
+    yield [Update(id, tokens, index, _reused(response.usage), ended=True) for index, tokens in completions.items()]
 
 
 def _token(chosen: Any) -> Token:

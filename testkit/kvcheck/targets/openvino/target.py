@@ -39,6 +39,7 @@ class OpenVinoTarget:
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         """The default batch is small, because a hit shows only in the number of steps."""
+        has_a_draft = isinstance(model, Model) and model.tokenizer  # it compares the two models' tokenizers
         menu: dict[str, Sequence[Any]] = {
             "n_ctx": (96, 64, 160),
             "num_kv_blocks": (0, 0, 2, 3, 4, 6, 16),  # with 0, the pool grows as it is needed
@@ -47,7 +48,7 @@ class OpenVinoTarget:
             "enable_prefix_caching": (True, True, True, False),
             "dynamic_split_fuse": (True, True, False),
             "cache_type": ("f32", "f32", "f32", "f32", "f16", "q8_0"),
-            "draft": ("none", "none", "none", "model", "lookup") if isinstance(model, Model) else ("none", "lookup"),
+            "draft": ("none", "none", "none", "model", "lookup") if has_a_draft else ("none", "lookup"),
             "n_draft": (2, 1, 4),
         }
         if model.memory_spec.states:
