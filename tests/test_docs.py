@@ -24,6 +24,7 @@ NEEDS = {"-lib ": "llama.cpp", "install-newest": "newest-llama.cpp"} | {
 OTHER_PROGRAMS_FLAGS = {
     "--enable-prompt-tokens-details",
     "--enable-cache-report",
+    "--help",
     "--require",
     "--dear",
     "--kvcheck-with",
