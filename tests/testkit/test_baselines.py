@@ -139,6 +139,33 @@ def test_a_baseline_in_another_environment_needs_only_its_engine(command, enviro
     assert (old.exit_code, "Also in the baseline, on llama: A division of positions leaves" in old.stdout) == (0, True)
 
 
+@pytest.mark.parametrize(
+    ("engine", "status", "said"),
+    [
+        ("VERSION, IGNORED = '1', []", 1, "It starts to fail between 1 and 2."),
+        ("VERSION, IGNORED = '1', ['seq_div']", 1, "It fails on all."),
+        ("raise ImportError('it is broken')", 1, "It fails on all that could be checked."),
+    ],
+)
+def test_a_replay_in_several_environments_says_which_have_the_fault(command, environments, engine, status, said):
+    (environments / "my_engine.py").write_text(engine)
+    venv.create("later", symlinks=sys.platform != "win32")
+    later = Path(sysconfig.get_path("purelib", vars={"base": Path("later").absolute()}))
+    (later / "my_engine.py").write_text("VERSION, IGNORED = '2', ['seq_div']")
+    Path("divide.json").write_text(json.dumps(DIVIDE))
+    done = command("replay divide.json --target adapter:Target --python old --python later")
+    assert (done.exit_code, said in done.stdout, "  wrong " in done.stdout) == (status, True, True), done.output
+
+
+def test_a_replay_passes_only_if_every_environment_was_checked(command, environments):
+    Path("divide.json").write_text(json.dumps(DIVIDE))
+    line = "replay divide.json --target adapter:Target --python old"
+    assert (command(line).exit_code, command(f"{line} --bisect").exit_code) == (2, 125)
+    (environments / "my_engine.py").write_text("VERSION, IGNORED = '1', []")
+    assert (command(line).exit_code, "It passes on all." in command(line).stdout) == (0, True)
+    assert "--json goes with neither --python nor a second --lib" in command(f"{line} --json r.json").stderr
+
+
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not on PATH")
 def test_git_bisect_finds_the_commit_and_skips_a_build_that_cannot_be_judged(tmp_path):
     def git(*arguments):
