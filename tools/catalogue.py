@@ -53,6 +53,7 @@ def page(target, declarations, faults):
         parts += [f"## {heading}"] if listed else []
         for place, fault in listed.items():
             facts = {name: fault[key] for key, name in DETAILS.items() if key in fault}
+            facts |= {"Only on": ", ".join(fault["backend"])} if "backend" in fault else {}
             facts |= {"Fails in": ", ".join(fault["versions"]), "Case": f"[`{Path(place).name}`]({place})"}
             parts += [f"### {fault['title']}", fault["cause"], "\n".join(f"- {k}: {v}" for k, v in facts.items())]
     return "\n\n".join(parts) + "\n"
@@ -65,6 +66,7 @@ def known_file(target, version, faults):
             if version in pattern.get("versions", fault["versions"]):
                 entry = {"target": target, "version": version, "arch": "*", **pattern, "reason": f"{fault['title']}."}
                 entry.pop("versions", None)
+                entry |= {"backend": fault["backend"]} if "backend" in fault else {}
                 entry["case"] = entry.pop("case", f"../findings/{target}/{place}").strip()
                 if "when" in entry:
                     entry["when"] = tomlkit.inline_table()

@@ -12,6 +12,7 @@ CACHE_TYPES = ("f32", "f16", "q8_0")
 @dataclass(frozen=True, kw_only=True)
 class MemoryOptions:
     LIMITS: ClassVar[Mapping[str, int]] = {"n_ctx": 2**24, "n_seq_max": 1024, "n_ubatch": 2**16, "n_rollback": 2**12}
+    CACHE_TYPES: ClassVar[tuple[str, ...]] = CACHE_TYPES
 
     n_ctx: int = 256
     """Cells in the attention cache, over all sequences."""
@@ -34,7 +35,7 @@ class MemoryOptions:
         for name in ("kv_unified", "swa_full"):
             if type(getattr(self, name)) is not bool:
                 raise OptionError(f"{name} must be true or false, not {getattr(self, name)!r}")
-        if self.cache_type not in CACHE_TYPES:
-            raise OptionError(unknown("cache_type", self.cache_type, CACHE_TYPES))
+        if self.cache_type not in self.CACHE_TYPES:
+            raise OptionError(unknown("cache_type", self.cache_type, self.CACHE_TYPES))
         if not self.kv_unified and self.n_ctx < self.n_seq_max:
             raise OptionError(f"n_ctx ({self.n_ctx}) cannot be divided among {self.n_seq_max} per-sequence caches")

@@ -4,8 +4,9 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
+from kvcheck.cases.cache_types import CACHE_TYPES, coarser
 from kvcheck.cases.control import Control
 from kvcheck.cases.operation import Operation
 from kvcheck.errors import UsageError
@@ -14,11 +15,16 @@ from kvcheck.models.protocol import AnyModel
 from kvcheck.models.served import SERVED
 from kvcheck.native.build import Build
 from kvengine import MemoryOptions, OptionError
+from kvengine.ext import unknown
+
+SPLIT_MODES = ("none", "layer", "row", "tensor")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContextOptions(MemoryOptions):
     """A target ignores the options that it does not have."""
+
+    CACHE_TYPES: ClassVar = CACHE_TYPES
 
     cache: str = "default"
     """Which of its cache implementations a target uses, where it has several."""
@@ -27,18 +33,32 @@ class ContextOptions(MemoryOptions):
     n_gpu_layers: int | None = None
     max_kv_size: int | None = None
     """A token sees no more than so many: the first 4, and the latest. Only self-replay can judge that."""
+    cache_type_v: str | None = None
+    """That of the values, where it is not `cache_type`."""
+    kv_offload: bool = True
+    """Whether a layer's cache lies on its device. Otherwise it stays on the host."""
+    split_mode: str = "none"
+    """How the model is divided between two devices."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("flash_attn", "poison"):
+        for name in ("flash_attn", "poison", "kv_offload"):
             if type(getattr(self, name)) is not bool:
                 raise OptionError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        if self.cache_type_v not in (None, *CACHE_TYPES):
+            raise OptionError(unknown("cache_type_v", self.cache_type_v, CACHE_TYPES))
+        if self.split_mode not in SPLIT_MODES:
+            raise OptionError(unknown("split_mode", self.split_mode, SPLIT_MODES))
         if not isinstance(self.cache, str):
             raise OptionError(f"cache must be a name, not {self.cache!r}")
         if self.n_gpu_layers is not None and (type(self.n_gpu_layers) is not int or self.n_gpu_layers < 0):
             raise OptionError(f"n_gpu_layers must be a whole number from 0, or null, not {self.n_gpu_layers!r}")
         if self.max_kv_size is not None and (type(self.max_kv_size) is not int or self.max_kv_size < 5):
             raise OptionError(f"max_kv_size must be a whole number from 5, or null, not {self.max_kv_size!r}")
+
+    @property
+    def coarsest_type(self) -> str:
+        return coarser(self.cache_type, self.cache_type_v)
 
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

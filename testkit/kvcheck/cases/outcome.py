@@ -121,6 +121,8 @@ class Failure:
     """For a wrong logprob: the text before it, and the oracle's highest logprobs there."""
     is_slip: bool = False
     """Whether it is an exception that kvcheck's own code ran into, and did not mean to raise."""
+    by_own_route: bool = False
+    """For wrong logits: whether the target itself was the judge, with the same type of cache."""
 
     def __post_init__(self) -> None:
         for name in ("message", "details"):
@@ -223,6 +225,8 @@ class Outcome:
     instead: Case | None = None
     """What the target was running on the side, for the oracle, when it crashed or hung."""
     checks: Counter[Occasion] = field(default_factory=Counter)
+    cache_on: tuple[str, ...] = ()
+    """The devices that held the cache, if the target runs on one and tells."""
 
     def reused_by(self, request: str | None) -> int:
         return next((each.reused or 0 for each in self.served if each.id == request), 0)

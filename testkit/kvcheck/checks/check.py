@@ -119,6 +119,9 @@ class Check:
     def on_rows(self, rows: Sequence[ComparedRow]) -> None:
         """The logits of a decode have been compared with the oracle's."""
 
+    def on_second_look(self, row: ComparedRow) -> None:
+        """A row has been compared with the target's own, by a route that should change no bit."""
+
     def on_bounds(self, history: History, bounds: Sequence[tuple[int, int]], *, after_refusal: bool) -> None:
         """A memory has told each sequence's lowest and highest position, if it can."""
 

@@ -24,9 +24,10 @@ class Launched:
         environment: Mapping[str, str] | None = None,
         listening: str = r"(http://[\w.]+:\d+)\D",
         last_words: str = r"(?m)^(\w*(?:Error|Exception)\b.*)",
+        name: str = "",
     ) -> None:
-        """The patterns find, in its log, the address and the cause of a death."""
-        self._name, self._last_words = Path(command[0]).name, last_words
+        """The patterns find, in its log, the address and the cause of a death. `name` is for messages."""
+        self._name, self._last_words = name or Path(command[0]).name, last_words
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:

@@ -1,7 +1,7 @@
 """What a reproducer at the memory level does and asserts, in whatever language it is written."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvcheck.cases.case import Case, ContextOptions
@@ -13,6 +13,7 @@ from kvcheck.checks.logits import WRONG_LOGITS
 from kvcheck.oracle.choice import exact_model
 from kvcheck.oracle.contract import Duty, judge
 from kvcheck.oracle.history import Entry, History, Record, additions, distinct_additions
+from kvcheck.oracle.own_routes import rounding_alike
 from kvcheck.oracle.reference import reference_logits
 from kvcheck.oracle.replay_plan import Planner, Route, plain_options
 from kvcheck.oracle.tolerance import tolerance
@@ -51,8 +52,10 @@ class Transcript:
         self.sent: list[Sent] = []
         self._history = History.empty(self.case.build_model(), case.memory_options)
         self._capabilities = target.capabilities(self._history.model, case.memory_options)
-        self._planner = Planner(self.case, functools.partial(self._capabilities.objection, strict=case.strict))
-        self._model = exact_model(self.case) if outcome.other_arithmetic is None else None
+        self._by_own_route = bool(self.failure and self.failure.by_own_route)
+        objection = functools.partial(self._capabilities.objection, strict=case.strict)
+        self._planner = Planner(self.case, objection, is_relative=lambda: not self._by_own_route)
+        self._model = exact_model(self.case) if outcome.other_arithmetic is None and not self._by_own_route else None
         self._exact: dict[Record, HostArray] = {}
         for step in outcome.sent:
             self._take(step)
@@ -73,13 +76,14 @@ class Transcript:
         index, seq, entry = (named or rows)[-1]
         usual = tolerance(self._history, self._history.seqs[seq], self._capabilities.arithmetic)
         route = self._planner.route(entry.record)
+        options = (rounding_alike if self._by_own_route else plain_options)(self.case, route.ops)
         return RightRow(
             index=index,
             seq=seq,
             pos=entry.pos,
             tolerance=failure.allowed if failure and failure.allowed else usual,
             route=route,
-            route_options=plain_options(self.case, route.ops),
+            route_options=replace(options, split_mode=self.case.memory_options.split_mode),  # the model is the same
             exact=self._exact.get(entry.record),
         )
 

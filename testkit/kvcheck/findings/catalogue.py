@@ -28,6 +28,7 @@ class _File:
     versions: _Versions
     case: Text
     pattern: Annotated[list[Any], "entries that each start with [[pattern]], in double brackets"]
+    backend: Annotated[list[str], "a list of backends, each in quotes"] = field(default_factory=list)
     affects: Text = ""
     steps: Text = ""
     effect: Text = ""
@@ -44,6 +45,8 @@ class CataloguedFault:
     case: Case
     patterns: Sequence[tuple[tuple[str, ...], Pattern]]
     """The ways in which it shows, in any version, each after the architectures that it is for."""
+    backends: Sequence[str] = ()
+    """Those on which it shows, unless that is all."""
 
     def explains(self, case: Case, outcome: Outcome, run: Callable[[Case], Outcome]) -> Pattern | None:
         """The pattern that a failure fits, if the failure also goes away without what that pattern needs."""
@@ -74,6 +77,7 @@ def _read_fault(path: Path) -> CataloguedFault:
         file = read_fields(_File, tomllib.loads(text), "the fault")
         fields = [read_fields(_Pattern, each, "a pattern") for each in file.pattern]
         patterns = [(each.archs, each.pattern()) for each in fields]
-        return CataloguedFault(Citation(path.stem, file.title, file.cause), parse_unbuilt(file.case), patterns)
+        citation = Citation(path.stem, file.title, file.cause)
+        return CataloguedFault(citation, parse_unbuilt(file.case), patterns, file.backend)
     except (tomllib.TOMLDecodeError, UsageError) as error:
         raise UsageError(f"{path}: {error}") from None

@@ -29,6 +29,24 @@ class Citation:
     cause: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class OnDevice:
+    """What a device has to do with a finding."""
+
+    device: str
+    """As in "Vulkan0"."""
+    backend: str
+    """As in "vulkan"."""
+    on_cpu_too: bool | None = None
+    """None if the CPU cannot tell. The rest is looked into only if it passes."""
+    needs_past: bool | None = None
+    """If not, the fault is a kernel's or the driver's."""
+    switch: str = ""
+    """One that cures it."""
+    n_switches: int = 0
+    """How many were tried."""
+
+
 @dataclass(frozen=True)
 class Finding:
     case: Case
@@ -54,6 +72,12 @@ class Finding:
     catalogued: Citation | None = None
     cure: Mapping[str, Any] = field(default_factory=dict)
     """For a lost hit: an option with which it is not lost."""
+    on_device: OnDevice | None = None
+
+    @property
+    def only_on(self) -> OnDevice | None:
+        """Its device, if the CPU passes."""
+        return self.on_device if self.on_device and self.on_device.on_cpu_too is False else None
 
     @property
     def flaky(self) -> bool:

@@ -24,7 +24,7 @@ from kvcheck.findings.finding import Finding
 from kvcheck.findings.matchable import require_matchable
 from kvcheck.findings.patterns import Pattern, lowered
 from kvcheck.models.names import same_architecture, spellings
-from kvcheck.protocols.declarations import version_of
+from kvcheck.protocols.declarations import declared, version_of
 from kvcheck.protocols.memory import Target
 from kvengine.ext import unknown
 
@@ -82,6 +82,7 @@ class _Fields(PatternFields):
     arch: _Words = field()  # here it is required
     reason: Text
     version: _Words = None
+    backend: _Words = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Known:
     versions: tuple[str, ...] = field(default=(), compare=False)
     archs: tuple[str, ...] = field(default=(), compare=False)
     """These and the versions may have `*` in them."""
+    backends: tuple[str, ...] = field(default=(), compare=False)
+    """Empty for all."""
     pattern: Pattern = field(default=Pattern(frozenset()), compare=False)
     case: Case | None = field(default=None, compare=False)
     """A case that shows it. While that passes, the entry excuses nothing."""
@@ -107,7 +110,13 @@ class Known:
         return n_met > expected + 3 * math.sqrt(expected) + 1
 
     def is_for(self, target: Target) -> bool:
-        return self.target == target.name.strip().lower() and _is_among(version_of(target), self.versions)
+        is_its = self.target == target.name.strip().lower() and _is_among(version_of(target), self.versions)
+        return is_its and runs_on(target, self.backends)
+
+
+def runs_on(target: object, backends: Sequence[str]) -> bool:
+    """Whether it runs on one of them, or there are none. A backend's name stands for all its devices."""
+    return not backends or str(declared(target).backend).lower().startswith(tuple(backends))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -149,6 +158,7 @@ def append_known(path: Path, target: Target, groups: Sequence[Sequence[Finding]]
         entry = {
             "target": target.name,
             "version": version_of(target),
+            "backend": first.only_on and first.only_on.backend,
             "arch": list(dict.fromkeys(finding.case.arch for finding in group)),
             "kind": sorted(map(str, pattern.kinds)),
             "ops": list(pattern.ops),
@@ -188,6 +198,7 @@ def _known(number: int, entry: _Fields, folder: Path, target: Target | None) -> 
         target=name,
         versions=versions,
         archs=archs,
+        backends=_words(entry.backend),
         pattern=pattern,
         case=case,
         rate=entry.rate,

@@ -12,12 +12,12 @@ from kvcheck.generate.images import Images
 from kvcheck.generate.moves import FEW, Scale
 from kvcheck.generate.recipe import Recipe
 from kvcheck.generate.workloads import ALL_EDITS, EDITS, TOUR, Move, Workloads
-from kvcheck.models.building import hparam_draws, sizes_for
+from kvcheck.models.building import hparam_draws
 from kvcheck.oracle.contract import Reason, judge
 from kvcheck.oracle.history import History
 from kvcheck.oracle.tolerance import MOST_SHIFTS
 from kvcheck.protocols.memory import Capabilities, Target
-from kvcheck.protocols.setup import blank_case, option_draws
+from kvcheck.protocols.setup import blank_case, option_draws, sizes_to_take
 from kvengine import ModelError, OptionError
 
 
@@ -52,7 +52,7 @@ def draw_setup(target: Target, recipe: Recipe, choices: Choices) -> Case:
         model = (case := blank).build_model()
     given = split_settings(recipe.fixed)[1]
     menu = option_draws(target, model)
-    if sizes := sizes_for(model, {name: v for name, v in given.items() if v not in menu.get(name, [v])}):
+    if sizes := sizes_to_take(model, given, menu):
         menu = option_draws(target, (case := replace(case, model={**sizes, **case.model})).build_model())
     options = {name: choices.pick(values) for name, values in menu.items()}
     try:
@@ -132,7 +132,7 @@ class MoveList:
         if isinstance(op, Load | Relay) and op.slot not in self.history.slots:
             return False
         ruling = judge(self.history, op)
-        rounds = self.history.options.cache_type != "f32"
+        rounds = self.history.options.coarsest_type != "f32"
         overworn = rounds and any(sequence.n_shifts > MOST_SHIFTS for sequence in ruling.after.seqs)
         if overworn or self._capabilities.objection(self.history, op, ruling, strict=self._strict):
             return False

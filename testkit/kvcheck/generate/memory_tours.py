@@ -44,7 +44,8 @@ def memory_tours(target: Target, blank: Case, fixed: Mapping[str, Any]) -> Itera
     for change, state in _single_changes(menu, first):
         yield from tours(blank, first | change, state, alone(MAIN_FORMS))
     models, covering = [*other_models(blank)], Covering(first, split or usual)
-    exact = {"cache_type": usual.get("cache_type", "f32")}  # rounding would hide what the other settings do
+    # Rounding would hide what the other settings do.
+    exact = {"cache_type": usual.get("cache_type", "f32"), "cache_type_v": None}
     for model, state in zip([*models, *[blank] * (_N_MIXED - len(models))], itertools.cycle((ONE, TWO, APART))):
         options = covering.choose(option_draws(target, model.build_model()), exact | given)
         yield from tours(model, options, state, alone(MAIN_FORMS))
@@ -60,7 +61,7 @@ def memory_tours(target: Target, blank: Case, fixed: Mapping[str, Any]) -> Itera
 
 def _single_changes(menu: Menu, first: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     """Each with its prepared state. They choose another path of the engine, which a mixed set-up may bar."""
-    for name in ("cache", "flash_attn", "swa_full", "max_kv_size"):
+    for name in ("cache", "flash_attn", "swa_full", "max_kv_size", "n_gpu_layers", "kv_offload", "split_mode"):
         yield from (({name: value}, TWO) for value in dict.fromkeys(menu.get(name, ())) if value != first[name])
     for name, pick, state in (("n_ubatch", min, TWO), ("n_seq_max", max, APART)):
         if name in menu and pick(menu[name]) != first[name]:
@@ -72,15 +73,17 @@ def _a_small(sizes: Sequence[int]) -> int:
 
 
 def _rounded(target: Target, blank: Case, given: Mapping[str, Any]) -> Iterator[tuple[Case, dict[str, str]]]:
-    """Half precision; and a quantised cache on each size of head that its blocks divide."""
+    """Half precision; q8_0 on each size of head that its blocks divide; and on the last, q4_0 with values of q8_0."""
     model = blank.build_model()
     sizes = [name for name in sizes_for(model, {"cache_type": "q8_0"}) if name not in blank.model]
     wider = [replace(blank, model={name: n, **blank.model}) for name in sizes for n in hparam_draws(model)[name][1:]]
-    for cache_type, models in {"f16": [blank], "q8_0": wider or [blank]}.items() if "cache_type" not in given else ():
-        for case in models:
-            with contextlib.suppress(ModelError):  # the size may not suit the given ones
-                if cache_type in option_draws(target, case.build_model()).get("cache_type", ()):
-                    yield case, {"cache_type": cache_type}
+    setups = [(blank, {"cache_type": "f16"}), *((case, {"cache_type": "q8_0"}) for case in wider or [blank])]
+    setups.append((setups[-1][0], {"cache_type": "q4_0", "cache_type_v": "q8_0"}))
+    for case, types in setups if "cache_type" not in given else ():
+        with contextlib.suppress(ModelError):  # the size may not suit the given ones
+            menu = option_draws(target, case.build_model())
+            if all(value in menu.get(name, ()) for name, value in types.items()):
+                yield case, types
 
 
 def lay_out_memory(target: Target, tour: Tour) -> Layout:

@@ -16,7 +16,7 @@ from kvcheck.protocols.serving_setup import options_of
 
 SHORT, LONG = "a short prompt", "a prompt past a block and a window"
 _PAIRS_IN_A_TOUR = 22
-_ROUNDING = ("cache_type", "flash_attn")
+_ROUNDING = ("cache_type", "cache_type_v", "flash_attn")
 """These keep their usual values, since rounding would hide what the others do."""
 
 

@@ -7,6 +7,7 @@ import io
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -62,6 +63,7 @@ class Library:
         """Every message, while this is a list."""
         self._log = self.ffi.callback("void(int, const char *, void *)", self._on_log)
         self.llama_log_set(self.ffi.cast("void *", cast(Any, self._log)), ffi.NULL)
+        self._build = build
         _load_backends(build)
         self.llama_backend_init()
 
@@ -72,6 +74,34 @@ class Library:
     def first_error(self) -> str:
         """Since `errors` was last cleared. Later ones only repeat that something failed."""
         return next(iter(self.errors), "")
+
+    def device(self, name: str) -> Any:
+        """For `llama_model_params.devices`."""
+        if not (address := self._ggml("ggml", "dev_by_name", ctypes.c_char_p)(name.encode())):
+            raise UsageError(f"{self._build.library} no longer finds the device {name}")
+        return self.ffi.cast("void *", address)
+
+    def add_rpc_server(self, address: str) -> None:
+        """Its device gets the next of the names RPC0, RPC1 and so on."""
+        backend = self._ggml("ggml", "reg_by_name", ctypes.c_char_p)(b"RPC")
+        look_up = self._ggml("ggml-base", "reg_get_proc_address", ctypes.c_void_p, ctypes.c_char_p)
+        if not (add := backend and look_up(backend, b"ggml_backend_rpc_add_server")):
+            raise UsageError(f"{self._build.library} cannot add an RPC server; build it with -DGGML_RPC=ON")
+        server = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(add)(address.encode())
+        self._ggml("ggml", "register", ctypes.c_void_p)(server)
+
+    @contextlib.contextmanager
+    def logging(self) -> Iterator[list[str]]:
+        self.log = []
+        try:
+            yield self.log
+        finally:
+            self.log = None
+
+    def _ggml(self, library: str, name: str, *takes: Any) -> Any:
+        """One of the `ggml_backend_` functions, which `llama.h` does not declare."""
+        loaded = ctypes.CDLL(str(self._build.ggml(library)))
+        return ctypes.CFUNCTYPE(ctypes.c_void_p, *takes)((f"ggml_backend_{name}", loaded))
 
     def _on_log(self, level: int, text: Any, user_data: Any) -> None:
         if self.log is not None:

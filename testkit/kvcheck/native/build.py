@@ -34,6 +34,10 @@ class Build:
         is_dll = self.library.suffix == ".dll"
         return self.library.with_name(self.library.name.replace("llama", name)) if is_dll else self.library
 
+    def program(self, name: str) -> Path | None:
+        places = (folder / place / name for folder in self.library.parents[:3] for place in (".", "bin"))
+        return next((path for path in places if os.access(path, os.X_OK)), None)
+
 
 def default_build() -> Build | None:
     """The user's, where none was passed. One that $KVCHECK_LLAMA_CPP names, and is not there, is an error."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kvcheck.cases.cache_types import is_quantised
 from kvcheck.oracle.history import Record
 from kvcheck.oracle.onepass import OnePass, Pass, Piece
 from kvcheck.oracle.tolerance import TRAINED, relative_errors
@@ -19,6 +20,18 @@ _N_RUNS = 3
 _OVER_SPREAD = 3
 _FLOAT32 = 2.0**-20
 """The noise that moves a row about as far as a float32 engine's rounding does."""
+_HALF_STEPS = {
+    "f16": 2.0**-11,
+    "bf16": 2.0**-8,
+    "f8_e4m3": 2.0**-4,
+    "q8_0": 1 / 254,
+    "q5_1": 1 / 32,
+    "q5_0": 1 / 32,
+    "q4_1": 1 / 16,
+    "iq4_nl": 1 / 16,
+    "q4_0": 1 / 16,
+}
+"""As a share of the number; where it is quantised, of the largest in its block."""
 
 
 class Jitter:
@@ -80,8 +93,8 @@ class _NoisyPass(Pass):
     def _stored(self, x: Array) -> Array:
         if x is None or self._kept.cache_type == "f32":
             return x
-        half_step = x * 2.0**-11 if self._kept.cache_type == "f16" else np.abs(x).max(axis=-1, keepdims=True) / 254
-        return x + self._noise(x) * half_step
+        scale = np.abs(x).max(axis=-1, keepdims=True) if is_quantised(self._kept.cache_type) else x
+        return x + self._noise(x) * scale * _HALF_STEPS[self._kept.cache_type]
 
     def _noise(self, x: HostArray) -> HostArray:
         """Between -1 and 1. Like rounding, it is the same whenever the number is."""

@@ -26,6 +26,8 @@ class Declarations:
 
     Where they depend on the machine, this is a property. It is read only for a backend other than "cpu".
     """
+    backend: str = "cpu"
+    """The one that it runs on. A known finding may be for some only."""
     isolated: bool = False
     """Whether it needs a worker process even under pytest, so that a crash or a hang is a finding."""
     examples: int = EXAMPLES
@@ -60,6 +62,18 @@ class Reproducing(Protocol):
 class Launching(Protocol):
     def command_line(self, case: Case) -> str:
         """What starts the server for a case, in the folder of its reproducer. An issue's text gives it."""
+
+
+@runtime_checkable
+class Placing(Protocol):
+    def cache_on(self, case: Case) -> Sequence[str]:
+        """The devices, the CPU among them, that held the cache of a case which has just run on a device."""
+
+
+@runtime_checkable
+class Switching(Protocol):
+    def switches(self) -> Sequence[str]:
+        """Values of its `switch` argument. Each turns off a part of the backend, and is tried on a device's fault."""
 
 
 @runtime_checkable

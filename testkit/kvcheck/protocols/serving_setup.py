@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kvcheck.cases.cache_types import CACHE_TYPES
 from kvcheck.cases.case import PATH_SETTINGS, Case, ServerOptions
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.protocols.serving import Options, ServingTarget
-from kvcheck.protocols.setup import suited
-from kvengine import CACHE_TYPES, MemoryOptions
+from kvcheck.protocols.setup import sizes_to_take, suited
+from kvengine import MemoryOptions
 from kvengine.ext import unknown
 
+_TYPES = {"cache_type": CACHE_TYPES, "cache_type_v": (None, *CACHE_TYPES)}
 _LIMITS = {
     **MemoryOptions.LIMITS,
     "n_batch": MemoryOptions.LIMITS["n_ctx"],
@@ -31,7 +33,8 @@ def with_settings(target: ServingTarget, case: Case, settings: Mapping[str, Any]
 def blank_case(target: ServingTarget, arch: str, settings: Mapping[str, Any]) -> Case:
     """With no operations, and the hyperparameters that the target hard-codes. Raises if a setting is not valid."""
     case = with_settings(target, Case(arch, (), context=ServerOptions()), settings)
-    model = case.build_model()
+    sizes = sizes_to_take(case.build_model(), case.context.changed(), target.options(case.build_model()))
+    model = (case := replace(case, model={**sizes, **case.model})).build_model()
     pins = {**getattr(model, "pins", {}), **target.features(model, options_of(target, case)).hparams}
     return case if "path" in case.model else replace(case, model={**pins, **case.model})
 
@@ -42,7 +45,7 @@ def options_of(target: ServingTarget, case: Case) -> Options:
     for name, value in given.items():
         if name not in menu:
             raise Unsupported(unknown(f"{target.name} option", name, menu))
-        _check(name, value, CACHE_TYPES if name == "cache_type" else menu[name])
+        _check(name, value, _TYPES.get(name, menu[name]))
     return {name: values[0] for name, values in menu.items()} | given
 
 

@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kvcheck.cases.cache_types import FINE, is_quantised
 from kvcheck.cases.case import OPTION_NAMES, Case, ContextOptions, split_settings
 from kvcheck.errors import UsageError
-from kvcheck.models.building import settings_for
+from kvcheck.models.building import settings_for, sizes_for
 from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.protocols.declarations import declared
 from kvcheck.protocols.memory import Capabilities, Target
 from kvengine.ext import unknown
+
+_TYPES = ("cache_type", "cache_type_v")
 
 
 def suited(case: Case, target: object) -> Case:
@@ -41,6 +44,15 @@ def option_draws(target: Target, model: AnyModel) -> Mapping[str, Sequence[Any]]
     menu = target.capabilities(model, ContextOptions()).options
     if stray := [name for name in menu if name not in OPTION_NAMES]:
         raise UsageError(f"in the adapter's Capabilities(options=...): {unknown('option', stray[0], OPTION_NAMES)}")
-    if is_trained(model) and "cache_type" in menu:  # on such weights, q8_0 rounding is as large as a fault
-        return {**menu, "cache_type": [name for name in menu["cache_type"] if name != "q8_0"] or ["f32"]}
+    if is_trained(model):  # on such weights, coarser rounding is as large as a fault
+        fine = {name: [each for each in menu[name] if each in (None, *FINE)] for name in _TYPES if name in menu}
+        return {**menu, **{name: values or ["f32"] for name, values in fine.items()}}
     return menu
+
+
+def sizes_to_take(model: AnyModel, given: Mapping[str, Any], menu: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """Settings with which a tiny model takes those of the given options that are not drawn for it as it is."""
+    lacking = {name: value for name, value in given.items() if value not in menu.get(name, [value])}
+    if any(is_quantised(lacking.get(name)) for name in _TYPES):
+        lacking["cache_type"] = "q8_0"  # all have blocks of its size
+    return sizes_for(model, lacking)

@@ -71,7 +71,9 @@ class TargetChoice:
             target = as_target(found(**keywords) if isinstance(found, type) else found, self.name)
             if self.backend != "cpu":
                 self._device_among(devices_of(target))
-            return target
+        if "backend" in keywords and self.backend != "cpu":
+            _MADE[id(target)] = target, self
+        return target
 
     @property
     def backend(self) -> str:
@@ -107,6 +109,15 @@ class TargetChoice:
             with contextlib.suppress(UsageError):
                 takers += [name] if argument in parameters_of(imported(name, reference)) else []
         return UsageError(f"{problem}. That one needs --target {' or '.join(takers)}" if takers else problem)
+
+
+_MADE: dict[int, tuple[object, TargetChoice]] = {}
+"""The target is kept so that no other takes its id."""
+
+
+def choice_of(target: object) -> TargetChoice | None:
+    """What made it, if it runs on a device. The same target can then be had on the CPU."""
+    return _MADE[id(target)][1] if id(target) in _MADE else None
 
 
 def choose(name: str, arguments: Mapping[str, Any] | None = None, /, **short: Any) -> TargetChoice:

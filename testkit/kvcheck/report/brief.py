@@ -7,6 +7,7 @@ from kvcheck.cases.outcome import Occasion
 from kvcheck.checks import CHECKS
 from kvcheck.oracle.choice import OracleKind
 from kvcheck.report.contents import Report
+from kvcheck.report.devices import describe_places
 from kvcheck.report.scope import describe_limits, describe_stages, describe_stale_entries, describe_subject
 from kvcheck.report.text import describe_in_a_line, heading_of
 from kvcheck.report.wording import counted, in_words
@@ -26,7 +27,9 @@ def describe_briefly(report: Report) -> list[str]:
     lines += ["The run was interrupted. These are the results so far."] if report.interrupted else []
     if checked := [result for result in report.searched if result.n_unopened < result.n_cases]:
         lines += _wrapped([f"Checked {in_words([result.name for result in checked])}:"], indent="")
-    lines += _wrapped([*describe_stages(report), *_evidence(report, checked), *_excuses(report)])
+    lines += _wrapped(
+        [*describe_stages(report), *describe_places(report), *_evidence(report, checked), *_excuses(report)]
+    )
     notes = [*describe_stale_entries(report)]
     fixed = [fault.finding for fault in report.comparison["fixed"]]
     notes += [f"{heading_of('fixed', finding)}: {describe_in_a_line(finding)}" for finding in fixed]

@@ -7,7 +7,8 @@ from kvcheck.cases.outcome import Status
 from kvcheck.cases.picture import Mark, Picture
 from kvcheck.errors import printable
 from kvcheck.report.contents import Fault, Report
-from kvcheck.report.scope import CUT_SHORT, describe_known, describe_quirks, describe_scope
+from kvcheck.report.devices import describe_device, describe_run
+from kvcheck.report.scope import CUT_SHORT, describe_known, describe_quirks
 from kvcheck.report.text import (
     describe_baseline,
     describe_citation,
@@ -64,7 +65,7 @@ def page(title: str, body: str, style: str = "") -> str:
 
 
 def as_html(report: Report) -> str:
-    (subject, *notes), faults = (*describe_scope(report), *describe_known(report)), report.faults
+    (subject, *notes), faults = (*describe_run(report), *describe_known(report)), report.faults
     findings = "".join(_finding(number, fault, report) for number, fault in enumerate(faults, 1))
     return page(
         f"kvcheck: {report.target} {report.version}",
@@ -186,6 +187,7 @@ def _finding(number: int, fault: Fault, report: Report) -> str:
         f'<section id="finding-{number}"><h2>{number}. {escape(sentence(fault.finding))}</h2><p>{escape(facts)}</p>\n'
         f'<p class="failed">{escape(failure.message)}</p>'
         + (f'<p class="explanation">{escape(failure.explanation)}</p>' if failure.explanation else "")
+        + (f"<p>{escape(describe_device(fault.finding))}</p>" if fault.finding.on_device else "")
         + (f"<p>{escape(describe_citation(fault.finding))}</p>" if fault.finding.catalogued else "")
         + _table(["step", "operation", "result", "what the memory should hold afterwards"], rows)
         + (f"<p>Each cell is a position: {legend}</p>" if legend else "")

@@ -11,6 +11,7 @@ from kvcheck.errors import printable
 from kvcheck.findings.finding import Finding
 from kvcheck.native.build import Build
 from kvcheck.report.contents import Fault, Report
+from kvcheck.report.devices import describe_device
 from kvcheck.report.markdown import escaped, fenced
 from kvcheck.report.text import describe_baseline, describe_citation, describe_replays, drawn_steps
 from kvcheck.report.wording import in_words, sentence
@@ -54,6 +55,7 @@ def issue_text(report: Report, fault: Fault, setup: Handover, build: Build | Non
         "Model": ", ".join((model, *settings)),
         "Model's file": in_words([f"{name} (attached)" for name in setup.model_files]),
         "Options": "" if setup.command_line else ", ".join(options),
+        "Device": describe_device(finding),
         "Also in": in_words(fault.places[1:]),
         "Before this change": describe_baseline(finding, report.baseline),
     }

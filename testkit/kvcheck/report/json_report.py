@@ -55,6 +55,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         **_keys(finding, "row", "n_ops_before", "n_cases", "flaky", "carried_to", "rates"),
         "title": sentence(finding),
         "catalogued": finding.catalogued and asdict(finding.catalogued),
+        "on_device": finding.on_device and asdict(finding.on_device),
         "case": case_to_json(finding.case),
         "steps": [
             {"op": op_to_json(step.op), **_keys(step, "status", "note", "probe")} for step in finding.outcome.steps

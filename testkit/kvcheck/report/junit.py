@@ -4,7 +4,8 @@ from xml.etree import ElementTree
 
 from kvcheck.errors import printable
 from kvcheck.report.contents import Report
-from kvcheck.report.scope import describe_doubt, describe_known, describe_quirks, describe_scope
+from kvcheck.report.devices import describe_run
+from kvcheck.report.scope import describe_doubt, describe_known, describe_quirks
 from kvcheck.report.text import describe_comparison, describe_fault
 from kvcheck.search.results import Verdict
 
@@ -35,7 +36,7 @@ def as_junit(report: Report) -> str:
             ElementTree.SubElement(test, "error", type="inconclusive", message=describe_doubt(result))
         elif result.verdict is Verdict.SKIPPED:
             ElementTree.SubElement(test, "skipped", message=describe_doubt(result))
-    notes = (*describe_scope(report), *describe_comparison(report), *describe_known(report), *describe_quirks(report))
+    notes = (*describe_run(report), *describe_comparison(report), *describe_known(report), *describe_quirks(report))
     ElementTree.SubElement(suite, "system-out").text = "\n".join(notes)
     ElementTree.indent(root)
     text = ElementTree.tostring(root, encoding="unicode")

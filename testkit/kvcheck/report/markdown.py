@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from kvcheck.errors import printable
 from kvcheck.report.contents import Report
-from kvcheck.report.scope import CUT_SHORT, describe_known, describe_scope
+from kvcheck.report.devices import describe_run
+from kvcheck.report.scope import CUT_SHORT, describe_known
 from kvcheck.report.text import describe_comparison, describe_fault, describe_verdict, table_of
 from kvcheck.report.wording import in_words, sentence
 
@@ -19,7 +20,7 @@ def as_markdown(report: Report) -> str:
         heading = f"{number}. {sentence(fault.finding)} Seen on {in_words(fault.places)}."
         parts += [f"### {escaped(heading)}", _folded("Steps and commands", fenced(describe_fault(fault, report)))]
     parts += [_bullets(describe_comparison(report)), _folded("Every row", table) if report.is_wide else table]
-    parts += [_folded("What was checked", _bullets((*describe_scope(report), *describe_known(report))))]
+    parts += [_folded("What was checked", _bullets((*describe_run(report), *describe_known(report))))]
     return printable("\n\n".join(filter(None, parts)) + "\n")
 
 

@@ -11,7 +11,7 @@ from kvcheck.cases.files import parse_unbuilt, read_operation, require_format
 from kvcheck.cases.outcome import KINDS_OF_FAILURE, Failure, Kind, Outcome, Status, Step, kind_named
 from kvcheck.cases.text_files import read_text
 from kvcheck.errors import UsageError
-from kvcheck.findings.finding import Citation, Finding, Standing
+from kvcheck.findings.finding import Citation, Finding, OnDevice, Standing
 from kvcheck.findings.patterns import Pattern
 from kvcheck.report.contents import Commands, Report, key_of
 from kvcheck.report.json_report import FORMAT
@@ -88,6 +88,7 @@ def _finding(data: dict[str, Any], standing: Standing) -> Finding:
         carried_to=convert(data.get("carried_to", ""), str),
         rates=convert(data.get("rates"), tuple[int, int, int] | None),
         catalogued=convert(data.get("catalogued"), Citation | None),
+        on_device=convert(data.get("on_device"), OnDevice | None),
     )
 
 

@@ -50,7 +50,7 @@ _FORMS = {
     **dict.fromkeys(("known", "known_in_drawn"), _Form(known_as_json, _known)),
     "short": _Form(asdict, lambda data: msgspec.convert(data, ShortCases)),
     **dict.fromkeys(_LISTS_OF_KNOWN, _Form(known_as_json, lambda entries: [*_known(entries)])),
-    **dict.fromkeys(("unsupported", "abandoned"), _Form(dict, Counter)),
+    **dict.fromkeys(("unsupported", "abandoned", "cache_on"), _Form(dict, Counter)),
     "other_arithmetic": _Form(
         lambda counts: [{"settings": names, "n_cases": n} for names, n in counts.items()],
         lambda entries: Counter({tuple(each["settings"]): each["n_cases"] for each in entries}),

@@ -19,7 +19,8 @@ from kvcheck.errors import printable
 from kvcheck.report.brief import WIDTH, describe_briefly
 from kvcheck.report.columns import aligned
 from kvcheck.report.contents import Report
-from kvcheck.report.scope import describe_known, describe_quirks, describe_scope
+from kvcheck.report.devices import describe_run
+from kvcheck.report.scope import describe_known, describe_quirks
 from kvcheck.report.text import describe_comparison, describe_fault, describe_verdict, table_of
 from kvcheck.search.results import Result
 
@@ -77,7 +78,7 @@ def _print_findings(console: Console, report: Report) -> None:
 
 def _print_details(console: Console, report: Report) -> None:
     _print(console, (*describe_comparison(report), *describe_known(report), *describe_quirks(report)))
-    _print(console, (*describe_scope(report), ""))
+    _print(console, (*describe_run(report), ""))
     rows = table_of(report)
     for row, line in zip(rows, aligned(rows).splitlines(), strict=True):
         text = Text(printable(f"  {line}"), style="bold" if row is rows[0] else "")

@@ -10,7 +10,8 @@ from kvcheck.cases.picture import Picture
 from kvcheck.checks.hits import LOST_HIT
 from kvcheck.findings.finding import Finding
 from kvcheck.report.contents import Commands, Fault, Report
-from kvcheck.report.scope import describe_known, describe_scope
+from kvcheck.report.devices import describe_device, describe_run
+from kvcheck.report.scope import describe_known
 from kvcheck.report.wording import counted, in_words, sentence
 from kvcheck.search.results import Result, Verdict
 
@@ -82,7 +83,7 @@ def describe_failure(finding: Finding) -> str:
         *drawn_steps(finding),
         failure.message,
     ]
-    lines += [failure.explanation, describe_citation(finding)]
+    lines += [failure.explanation, describe_device(finding), describe_citation(finding)]
     lines += [*(f"    {line}" for line in failure.details.splitlines()[-_MOST_DETAILS:])]
     return "\n".join(filter(None, (*lines, describe_replays(finding))))
 
@@ -181,7 +182,7 @@ def describe_replay(report: Report, case: Case, outcome: Outcome) -> str:
     [result], lines = report.results, [describe_fault(fault, report) for fault in report.faults]
     if not lines:
         lines = [describe_setup(case), *describe_steps(outcome), outcome.failure.message if outcome.failure else ""]
-    lines += [*describe_comparison(report), *describe_known(report), *describe_scope(report)]
+    lines += [*describe_comparison(report), *describe_known(report), *describe_run(report)]
     own = [each for each in outcome.served if each.is_plain]
     lines += [f"reused: {', '.join(f'{each.reused} of {each.n_prompt} by {each.id}' for each in own)}"] if own else []
     if result.verdict is Verdict.PASSED:

@@ -60,6 +60,8 @@ def sentence(finding: Finding) -> str:
     when = {name: value for name, value in pattern.when.items() if name != "format"}
     if settings := [name if value == "*" else f"{name}={value}" for name, value in when.items()]:
         words.insert(0, f"with {in_words(settings)},")
+    if finding.only_on:
+        words.insert(0, f"only on {finding.only_on.device},")
     text = " ".join(words)
     return f"{text[0].upper()}{text[1:]}."
 

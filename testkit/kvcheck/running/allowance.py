@@ -24,8 +24,11 @@ from kvcheck.protocols.driver import Driver
 from kvcheck.protocols.memory import Capabilities, Target
 from kvcheck.running.guard import Watcher, aside, guarded
 from kvcheck.running.remembering import once
-from kvcheck.running.trial import FIRST_TOKENS
+from kvcheck.running.trial import FIRST_TOKENS, filler
 from kvengine import Model
+
+_A_BATCH = 32
+"""Tokens. They fit one micro-batch, and so have no past either."""
 
 
 class Allowance:
@@ -33,7 +36,7 @@ class Allowance:
         self._target, self._case, self._capabilities, self._watch = target, case, capabilities, watch
         model = case.build_model()
         self._model = model if isinstance(model, Model) else None
-        self._jitter = Jitter(self._model, case.memory_options.cache_type) if self._model else None
+        self._jitter = Jitter(self._model, case.memory_options.coarsest_type) if self._model else None
 
     def decoded(self, pieces: Sequence[Piece]) -> None:
         if self._jitter:
@@ -48,7 +51,8 @@ class Allowance:
         plain = declared if declared.half_sums else replace(declared, rounding="f32")
         if (floor := tolerance(after, sequence, plain, tame=True)) == ceiling:
             return ceiling, ceiling
-        if plain != declared and self._noise() < ROUNDING["f32"]:  # it may round only its scores, and only to f16
+        # A first token would not show it, if the target rounded only its scores, and only to f16.
+        if plain != declared and not declared.rounds_batches and self._noise() < ROUNDING["f32"]:
             floor = tolerance(after, sequence, replace(declared, rounding="f16"), tame=True)
         return min(max(floor, OVER_FIRST_TOKENS * self._noise()), ceiling), ceiling
 
@@ -59,12 +63,17 @@ class Allowance:
 
     def _noise(self) -> float:
         assert self._model is not None
-        return once(self._target, self._model, FIRST_TOKENS, lambda: max(map(self._first_error, FIRST_TOKENS)))
+        texts: list[tuple[int, ...]] = [(token % self._model.n_vocab,) for token in FIRST_TOKENS]
+        own, options = self._case.memory_options, ContextOptions(n_seq_max=1)
+        if self._capabilities.arithmetic.rounds_batches:
+            texts.append(filler(min(_A_BATCH, self._model.memory_spec.n_positions), self._model.n_vocab))
+            options = replace(options, n_gpu_layers=own.n_gpu_layers, kv_offload=own.kv_offload)
+        return once(self._target, self._model, (*texts, options), lambda: max(self._error(e, options) for e in texts))
 
-    def _first_error(self, token: int) -> float:
+    def _error(self, text: tuple[int, ...], options: ContextOptions) -> float:
         """In a context of its own. It is 0 where the target fails otherwise, as that must not loosen anything."""
         assert self._model is not None
-        op, options = Decode((Feed((0,), (token % self._model.n_vocab,)),)), ContextOptions(n_seq_max=1)
+        op = Decode((Feed((0,), text),))
         empty = History.empty(self._model, options)
         wanted = reference_logits(self._model, (), empty.after(op).seqs[0].entries)
         with (
@@ -73,6 +82,7 @@ class Allowance:
             guarded(),
             contextlib.closing(Driver(self._target.open(self._model, options), self._capabilities)) as driver,
         ):
-            error = float(relative_errors(np.asarray(driver.send(empty, op), np.float64), wanted).max())
-            return error if error < tolerance(empty, empty.seqs[0], self._capabilities.arithmetic) else 0
+            errors = relative_errors(np.asarray(driver.send(empty, op), np.float64), wanted)
+            # A row past the ceiling is a fault or a near-tie, and says nothing of rounding.
+            return float(errors[errors < tolerance(empty, empty.seqs[0], self._capabilities.arithmetic)].max(initial=0))
         return 0

@@ -26,12 +26,12 @@ _NOTICEABLE = 0.25
 
 def calibrated(trial: Trial) -> Outcome:
     """Run it. If its logits are wrong because the target computes the model differently, self-replay judges instead."""
-    outcome = trial.run()
+    outcome = trial.finished()
     causes = other_arithmetic(trial, outcome.failure)
     if causes is None:
         return outcome
     again = type(trial)(trial.target, replace(trial.case, self_replay=True), explain=trial.explain, watch=trial.watch)
-    outcome = again.run()
+    outcome = again.finished()
     unsupported = outcome.unsupported and f"the target computes this model differently: {outcome.unsupported}"
     return replace(outcome, other_arithmetic=causes, unsupported=unsupported)
 

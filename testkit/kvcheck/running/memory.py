@@ -11,10 +11,10 @@ from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.operation import Batching, Operation
 from kvcheck.cases.ops import Relay, SeqAdd, SeqRm
-from kvcheck.cases.outcome import Outcome, Status, Tally
+from kvcheck.cases.outcome import Occasion, Outcome, Status, Tally
 from kvcheck.checks.bounds import as_bounds
 from kvcheck.checks.check import Call, Failed
-from kvcheck.checks.logits import WRONG_LOGITS
+from kvcheck.checks.logits import NEAR_TIE, WRONG_LOGITS, Logits
 from kvcheck.checks.shape import as_floats
 from kvcheck.errors import Unsupported
 from kvcheck.explain.diagnosis import Event
@@ -32,10 +32,11 @@ from kvcheck.running.guard import Watcher, aside, guarded
 from kvcheck.running.influence import influences
 from kvcheck.running.logits import Decoded, Expectation, expectations, tally_of
 from kvcheck.running.replay_sessions import ReplaySessions
+from kvcheck.running.second_look import SecondLook
 from kvcheck.running.states import State, extremes, reached
 from kvcheck.running.tampering import as_sent
 from kvcheck.running.trial import Trial, WayIn, filler
-from kvengine import Refused
+from kvengine import CACHE_TYPES, Refused
 
 PROBE_TOKENS = (1, 101)
 """Two, because one can happen to ignore the wrong key. Each is a decode of its own: the plainest there is."""
@@ -66,6 +67,7 @@ class MemoryTrial(Trial):
         self.capabilities = target.capabilities(self.history.model, case.memory_options)
         self._reached: set[str] = set()
         self._allowance = Allowance(target, case, self.capabilities, watch)
+        self._second_look = SecondLook(target, case, self.capabilities, watch)
         self._events: list[Event] = []
         """Kept only for an explanation."""
         self._waiting: list[_Waiting] = []
@@ -85,6 +87,7 @@ class MemoryTrial(Trial):
                 self._compare_waiting()  # wrong logits before it come first
                 raise
             self._compare_waiting()
+            self._look_again()
         except Failed as failed:
             failure = failed.failure
         except Unsupported as reason:
@@ -97,6 +100,7 @@ class MemoryTrial(Trial):
         return Outcome(tuple(self.steps), failure, self.tally, frozenset(self._reached), checks=self.occasions)
 
     def open(self) -> None:
+        self._require_the_types()
         self._replayer = ReplaySessions(self.target, self.case, self.watch)
         self._cleanup.callback(self._replayer.close)
         self._oracle = oracle_for(self.case, self._replayer)
@@ -104,6 +108,13 @@ class MemoryTrial(Trial):
             self.session = self.target.open(self.history.model, self.case.memory_options)
         self._driver = Driver(self.session, self.capabilities, functools.partial(self.target.open, self.history.model))
         self._cleanup.callback(self._driver.close)
+
+    def _require_the_types(self) -> None:
+        """A target would ignore a type that it has never heard of, and get its wide tolerance for nothing."""
+        for name, value in self.case.memory_options.changed().items():
+            is_unusual = name == "cache_type_v" or (name == "cache_type" and value not in CACHE_TYPES)
+            if is_unusual and value not in self.capabilities.options.get(name, ()):
+                raise Unsupported(f"the target has no {name}={value} for this model")
 
     def close(self) -> None:
         with guarded():
@@ -197,6 +208,8 @@ class MemoryTrial(Trial):
             if not isinstance(op, Relay):
                 raise
             return Status.NOT_SENT, str(reason)  # the other context cannot be made
+        if sent:
+            self._second_look.sent(len(self.steps), before, sent)
         self._take(
             Call(before=before, op=op, ruling=ruling, capabilities=self.capabilities, refusal=refusal, result=result)
         )
@@ -254,8 +267,10 @@ class MemoryTrial(Trial):
     def _compare(self, expectation: Expectation, waiting: _Waiting) -> None:
         decoded, n_steps = waiting.decoded, waiting.n_steps
         if self.case.control and as_sent(self.case.control, decoded.op) != decoded.op:
+            self._second_look.decoded(n_steps, decoded, ())
             return  # its own rows would be wrong with no cache at all
         rows = expectation.compare(decoded.got, self.case.leniency)
+        self._second_look.decoded(n_steps, decoded, rows)
         tally = tally_of([row.distance for row in rows])
         self.tally += (
             replace(tally, extremes=extremes(decoded.op, decoded.after, n_steps)) if tally.n_decodes else tally
@@ -264,12 +279,28 @@ class MemoryTrial(Trial):
             for check in self.checks:
                 check.on_rows(rows)
         except Failed as failed:
-            self.steps[n_steps - 1 :] = [replace(self.steps[n_steps - 1], status=Status.FAILED)]
+            self._end_at(n_steps)
             self.tally, self._reached = replace(self.tally, n_ops=waiting.n_ops), set(waiting.reached)
             if self.explain and failed.failure.kind is WRONG_LOGITS and isinstance(self._oracle, OnePass):
                 cause, explanation = expectation.explain(self._oracle.model, self._events, rows, decoded.got)
                 failed.failure = replace(failed.failure, cause=cause, explanation=explanation)
             raise
+
+    def _look_again(self) -> None:
+        for n_steps, row, was_near_tie in self._second_look.rows():
+            if was_near_tie and not row.distance.obstacle:
+                self.tally += Tally(n_near_ties=-1)
+                self.occasions[Occasion(Logits.name, NEAR_TIE)] -= 1
+            try:
+                for check in self.checks:
+                    check.on_second_look(row)
+            except Failed:
+                self._end_at(n_steps)
+                raise
+
+    def _end_at(self, n_steps: int) -> None:
+        """That step has failed, and those after it are forgotten."""
+        self.steps[n_steps - 1 :] = [replace(self.steps[n_steps - 1], status=Status.FAILED)]
 
     def _needs_evicted(self, op: Operation, ruling: Ruling) -> bool:
         """Whether the edit brings back a token that, by `seq_pos_min`, is gone."""

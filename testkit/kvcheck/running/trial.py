@@ -10,6 +10,7 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.outcome import Occasion, Outcome, Status, Step, Tally
 from kvcheck.checks import CHECKS
+from kvcheck.protocols.declarations import Placing
 from kvcheck.running.guard import Watcher, aside, unwatched
 
 
@@ -48,6 +49,12 @@ class Trial(abc.ABC):
     @abc.abstractmethod
     def reading(self, text: tuple[int, ...]) -> Operation:
         """The one operation that has the target compute a text."""
+
+    def finished(self) -> Outcome:
+        """Of `run`, with where the cache lay."""
+        outcome = self.run()
+        is_told = outcome.sent and isinstance(self.target, Placing)
+        return replace(outcome, cache_on=tuple(self.target.cache_on(self.case))) if is_told else outcome
 
     def another(self, case: Case, target: Any = None) -> Outcome:
         """Run a case on the side, with no probes."""

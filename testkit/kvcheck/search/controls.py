@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from kvcheck.cases.cache_types import coarser
 from kvcheck.cases.case import Case
 from kvcheck.cases.control import Control
 from kvcheck.cases.outcome import Outcome, Status
@@ -40,7 +41,8 @@ class Controls:
 
     def try_beside(self, drawn: Case) -> None:
         result, target = self._result, self._pool.target
-        cache_type = self._level.options_of(target, drawn).get("cache_type", "f32")
+        options = self._level.options_of(target, drawn)
+        cache_type = coarser(options.get("cache_type", "f32"), options.get("cache_type_v"))
         fates = (result.controls or {}).get(cache_type, {})
         self._tries[cache_type, None] += 1
         if self._tries[cache_type, None] > 2 * _MOST_TRIES and Fate.CAUGHT in fates.values():

@@ -9,7 +9,7 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.checks.hits import with_lost_hits
 from kvcheck.checks.returns import HANG
-from kvcheck.findings.known import Known
+from kvcheck.findings.known import Known, runs_on
 from kvcheck.levels import level_of
 from kvcheck.protocols.setup import suited
 from kvcheck.search.baseline import Baseline
@@ -45,8 +45,10 @@ class Intake:
     def confirm_known(self) -> None:
         """An entry whose own case passes excuses nothing."""
         result, outcomes = self.result, {entry: entry.case and self.pool.run_once(entry.case) for entry in self._known}
-        result.gone = [entry for entry, each in outcomes.items() if each and not each.failure and not each.unsupported]
-        result.known = Counter({entry: result.known[entry] for entry in self._known if entry not in result.gone})
+        passing = [entry for entry, each in outcomes.items() if each and not each.failure and not each.unsupported]
+        result.known = Counter({entry: result.known[entry] for entry in self._known if entry not in passing})
+        # What a device lacks, the CPU may still have.
+        result.gone = [entry for entry in passing if entry.backends or runs_on(self.pool.target, ["cpu"])]
 
     def take(self, case: Case, outcome: Outcome, stage: Stage, *, as_it_is: bool = False) -> Outcome:
         """Returns the outcome of what is left of the case, once it has been steered round listed faults."""
@@ -76,6 +78,8 @@ class Intake:
         result.tally += replace(outcome.tally, error=0, tolerance=0) if outcome.failure else outcome.tally
         for state in outcome.reached & result.reached.keys():
             result.reached[state] += outcome.counts.get(state, 1)
+        if outcome.cache_on:
+            result.cache_on[" and ".join(outcome.cache_on)] += 1
         if outcome.unsupported:
             result.unsupported[outcome.unsupported] += 1
             result.n_unopened += not outcome.steps and not outcome.instead

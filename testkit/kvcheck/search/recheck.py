@@ -7,7 +7,7 @@ from kvcheck.cases.case import PATH_SETTINGS, Case
 from kvcheck.errors import UsageError
 from kvcheck.findings.catalogue import CataloguedFault, catalogue_of
 from kvcheck.findings.finding import Standing
-from kvcheck.findings.known import Known
+from kvcheck.findings.known import Known, runs_on
 from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
 from kvcheck.protocols.setup import suited
@@ -21,7 +21,8 @@ def faults_to_replay(target: object, recipe: Recipe) -> list[CataloguedFault]:
     """Of any architecture. None are about a model of the user's, and those of a quirk wait for a strict run."""
     if recipe.fixed.keys() & PATH_SETTINGS:
         return []
-    return [fault for fault in catalogue_of(target) if recipe.strict or not fault.case.strict]
+    faults = [fault for fault in catalogue_of(target) if runs_on(target, fault.backends)]
+    return [fault for fault in faults if recipe.strict or not fault.case.strict]
 
 
 def recheck(intake: Intake, faults: Sequence[CataloguedFault], recipe: Recipe) -> Iterator[None]:

@@ -217,6 +217,8 @@ class Result:
     """The faults that the baseline has too, or may have."""
     fixed: list[Finding] = _joined_by(_findings_together, list)
     """The faults that only the baseline has."""
+    cache_on: Counter[str] = _summed(Counter)
+    """In a run on a device: how many cases had their cache on which devices."""
 
     def __post_init__(self) -> None:
         self.name = self.name or self.arch
@@ -338,4 +340,4 @@ def shape_of(finding: Finding) -> str:
     pattern = finding.pattern
     kinds = [] if are_silent(pattern.kinds) else sorted(pattern.kinds)
     needs = (pattern.ops, sorted(pattern.when.items()), pattern.batching, pattern.message, pattern.flaky)
-    return repr((finding.standing, kinds, needs))
+    return repr((finding.standing, kinds, needs, bool(finding.only_on)))

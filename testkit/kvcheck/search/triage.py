@@ -13,12 +13,13 @@ from kvcheck.checks.returns import HANG
 from kvcheck.errors import UsageError
 from kvcheck.findings.catalogue import catalogue_of
 from kvcheck.findings.finding import Finding, Standing
-from kvcheck.findings.known import Known, covers
+from kvcheck.findings.known import Known, covers, runs_on
 from kvcheck.findings.patterns import Pattern, are_silent, labels
 from kvcheck.levels import level_of
 from kvcheck.oracle.choice import OracleKind
 from kvcheck.search.baseline import Baseline
 from kvcheck.search.cures import with_cure
+from kvcheck.search.devices import DeviceTriage
 from kvcheck.search.options import Stage
 from kvcheck.search.results import Result
 from kvcheck.search.shrinking import is_valid, shrink
@@ -48,6 +49,7 @@ class Triage:
         self._pool, self._result, self._fixed, self._rates_apply = pool, result, fixed, rates_apply
         self._baseline, self._peers, self._level = baseline, peers, level_of(pool.target)
         self._shrink = functools.partial(shrink, run=self.run, fixed=fixed, level=self._level)
+        self._devices = DeviceTriage(pool)
         self._borrowed: set[str] = set()
         self.stage = Stage.DRAWN
         """Rates are of drawn cases alone."""
@@ -100,6 +102,7 @@ class Triage:
         return self._baseline.with_losses(case, outcome) if self._baseline else outcome
 
     def _sharpened(self, case: Case, outcome: Outcome) -> tuple[Case, Outcome]:
+        case, outcome = self._devices.sharpened(case, outcome)
         if self._baseline is None:
             return case, outcome
         return self._baseline.sharpened(case, self._baseline.with_losses(case, outcome), self._pool.run)
@@ -221,13 +224,16 @@ class Triage:
         finding = replace(finding, replays=replays, pictures=(*self._level.pictures(case, outcome),))
         if finding.failure.kind is LOST_HIT:
             finding = with_cure(finding, self._pool)
+        finding = self._devices.traced(finding)
         return self._baseline.settled(finding, self._pool, run) if self._baseline else finding
 
     def _from_the_catalogue(self, case: Case, outcome: Outcome) -> Finding | None:
         """The fault that the failure could be, with its own case, which must fail here too."""
         found = []
         for fault in catalogue_of(self._pool.target):
-            if pattern := fault.explains(case, outcome, self._pool.run):
+            if runs_on(self._pool.target, fault.backends) and (
+                pattern := fault.explains(case, outcome, self._pool.run)
+            ):
                 with contextlib.suppress(UsageError, EngineError):  # its own model may not be had here
                     if (own := self._pool.run_once(fault.case)).failure:
                         found.append(

@@ -7,7 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kvcheck import AnyModel, Capabilities, ContextOptions, Extra, History, Reason, Rule, Ruling, SeqRm, Unsupported
+from kvcheck import (
+    AnyModel,
+    Arithmetic,
+    Capabilities,
+    ContextOptions,
+    Extra,
+    History,
+    Reason,
+    Rule,
+    Ruling,
+    SeqRm,
+    Unsupported,
+)
 from kvcheck.ext import Operation, edited
 from kvengine import BackendError, Batch, Context, DeviceState, MemoryOptions, Model
 from kvengine.ext import HostArray, get_backend
@@ -62,7 +74,13 @@ class EngineTarget:
         if self.backend != "cpu":
             menu["n_gpu_layers"] = (None, None, 1, 2)
         return Capabilities(
-            extras=tuple(Extra), options=menu, limits=LIMITS, shares_arithmetic=True, images=True, promises=PROMISES
+            extras=tuple(Extra),
+            options=menu,
+            limits=LIMITS,
+            arithmetic=Arithmetic(rounds_alone=True),
+            shares_arithmetic=True,
+            images=True,
+            promises=PROMISES,
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:

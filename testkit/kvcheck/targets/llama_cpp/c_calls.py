@@ -21,12 +21,13 @@ from kvcheck import (
     UnplacedDecode,
 )
 from kvcheck.ext import Operation, batch_of, follow_up
-from kvcheck.targets.llama_cpp.interface import GGML_TYPES, Interface
+from kvcheck.targets.llama_cpp.cache_types import GGML_TYPES
+from kvcheck.targets.llama_cpp.interface import Interface
 from kvcheck.targets.llama_cpp.session import PROMPT, c_range, state_call
 
 _SPELLINGS: Mapping[str, Mapping[int, str]] = {
     **{name: {n: f"GGML_TYPE_{kind.upper()}" for kind, n in GGML_TYPES.items()} for name in ("type_k", "type_v")},
-    **{name: {0: "false", 1: "true"} for name in ("kv_unified", "swa_full", "flash_attn")},
+    **{name: {0: "false", 1: "true"} for name in ("kv_unified", "swa_full", "flash_attn", "offload_kqv")},
     "flash_attn_type": {0: "LLAMA_FLASH_ATTN_TYPE_DISABLED", 1: "LLAMA_FLASH_ATTN_TYPE_ENABLED"},
 }
 

@@ -165,6 +165,14 @@ static void write_file(const char * path, struct bytes saved) {
     fclose(file);
 }
 """,
+    "add_rpc_servers": """
+// Their devices get the names RPC0 and RPC1.
+static void add_rpc_servers(char * addresses) {
+    ggml_backend_reg_t (*add)(const char *);
+    *(void **) &add = ggml_backend_reg_get_proc_address(ggml_backend_reg_by_name("RPC"), "ggml_backend_rpc_add_server");
+    for (char * each = strtok(addresses, ","); each; each = strtok(NULL, ",")) ggml_backend_register(add(each));
+}
+""",
     "distance": r"""
 // Relative L2 distance.
 static double distance(const char * what, const float * got, const float * right, int n) {

@@ -7,8 +7,7 @@ from typing import Any
 
 from kvcheck import ContextOptions, Extra, Unsupported, UsageError
 from kvcheck.ext.llama_cpp import header_code
-
-GGML_TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
+from kvcheck.targets.llama_cpp.cache_types import GGML_TYPES, flashes, types_of
 
 _FLAGGED = ("llama_state_seq_get_size_ext", "llama_state_seq_get_data_ext", "llama_state_seq_set_data_ext")
 _CALLS: dict[str, tuple[str, ...]] = {
@@ -49,6 +48,7 @@ class Interface:
     has_process: bool
     """Whether it has `llama_process`, which replaces `llama_decode`."""
     takes_images: bool
+    cache_types: tuple[str, ...]
     memory_calls: frozenset[str]
     """Its functions for memory and state, but those that are excused."""
 
@@ -67,6 +67,7 @@ class Interface:
             fields=frozenset(name for name, _ in ffi.typeof("struct llama_context_params").fields),
             has_process="llama_process" in calls,
             takes_images="llama_model_n_embd_inp" in calls,
+            cache_types=tuple(name for name in GGML_TYPES if name != "f8_e4m3" or "F8_E4M3" in code),
             memory_calls=frozenset(name for name in memory_calls if not re.fullmatch("|".join(_EXCUSED), name)),
         )
 
@@ -82,8 +83,7 @@ class Interface:
         """The fields of `llama_context_params` to set."""
         if lacking := [_RECENT_FIELDS[name] for name in options.changed() if not self.has_option(name)]:
             raise Unsupported(f"this build of llama.cpp has no {' or '.join(lacking)}")
-        # Without flash attention the values are stored transposed, and cannot be quantised.
-        value_type = "f16" if options.cache_type == "q8_0" and not options.flash_attn else options.cache_type
+        (key_type, value_type), flash_attn = types_of(vars(options)), flashes(vars(options))
         fields = {
             "n_ctx": options.n_ctx,
             "n_batch": max(options.n_ctx, options.n_ubatch),
@@ -94,9 +94,10 @@ class Interface:
             "n_threads_batch": 1,
             "kv_unified": options.kv_unified,
             "swa_full": options.swa_full,
-            "flash_attn": options.flash_attn,  # a build has this or the next
-            "flash_attn_type": int(options.flash_attn),
-            "type_k": GGML_TYPES[options.cache_type],
+            "flash_attn": flash_attn,  # a build has this or the next
+            "flash_attn_type": int(flash_attn),
+            "type_k": GGML_TYPES[key_type],
             "type_v": GGML_TYPES[value_type],
+            **({} if options.kv_offload else {"offload_kqv": False}),
         }
         return {name: value for name, value in fields.items() if name in self.fields}

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from kvcheck import Case, ContextOptions, Decode, History
 from kvcheck.ext import Operation, RightRow, Transcript, write_text
-from kvcheck.ext.llama_cpp import MOST_FILLERS, Build
+from kvcheck.ext.llama_cpp import MOST_FILLERS
+from kvcheck.targets.llama_cpp.backend import Backend, Placement
 from kvcheck.targets.llama_cpp.c_calls import assignments, send, statements
 from kvcheck.targets.llama_cpp.c_definitions import definitions
 from kvcheck.targets.llama_cpp.interface import Interface
@@ -52,7 +53,7 @@ class CProgram:
     transcript: Transcript
     version: str
     interface: Interface
-    n_gpu_layers: int
+    placement: Placement
 
     @property
     def case(self) -> Case:
@@ -70,15 +71,35 @@ class CProgram:
         body = textwrap.indent("\n".join(self._body()), "    ")
         failure = self.transcript.failure
         title = f"llama.cpp {self.version}, {self.case.arch}: {failure.message if failure else 'no fault'}"
-        on_cpu = "ggml_backend_dev_t cpu_alone[] = {NULL};\n    model_params.devices = cpu_alone;"
+        placement = "\n    ".join(self._placing())
         feeds = [feed for op in self._sent() if isinstance(op, Decode) for feed in op.feeds]
         most_rows = sum(len(feed.tokens) for feed in feeds) + MOST_FILLERS
         most_seqs = max((len(feed.seqs) for feed in feeds), default=1)
         return "\n".join(_comment(title)) + _MAIN.format(
-            definitions=definitions(body, most_rows=most_rows, most_seqs=most_seqs, send=send(self.interface)),
-            placement=f"model_params.n_gpu_layers = {self.n_gpu_layers};" if self.n_gpu_layers else on_cpu,
+            definitions=definitions(
+                placement + body, most_rows=most_rows, most_seqs=most_seqs, send=send(self.interface)
+            ),
+            placement=placement,
             body=body,
         )
+
+    def _placing(self) -> Iterator[str]:
+        placement = self.placement
+        if not placement.devices:
+            yield from ("ggml_backend_dev_t cpu_alone[] = {NULL};", "model_params.devices = cpu_alone;")
+            return
+        if placement.devices[0].startswith("RPC"):
+            yield 'add_rpc_servers(getenv("LLAMA_ARG_RPC"));'
+        devices = "".join(f'ggml_backend_dev_by_name("{name}"), ' for name in placement.devices)
+        yield f"ggml_backend_dev_t devices[] = {{{devices}NULL}};"
+        for i, name in enumerate(placement.devices):
+            yield f'if (!devices[{i}]) return puts("there is no {name}"), 2;'
+        yield "model_params.devices = devices;"
+        yield f"model_params.n_gpu_layers = {placement.n_gpu_layers};"
+        yield f"model_params.split_mode = LLAMA_SPLIT_MODE_{placement.split_mode.upper()};"
+        if placement.tensor_split:
+            yield f"static const float shares[128] = {{{', '.join(map(str, placement.tensor_split))}}};"
+            yield "model_params.tensor_split = shares;"
 
     def _body(self) -> Iterator[str]:
         calls = list(self._calls())
@@ -131,13 +152,15 @@ class CProgram:
             yield f'CHECK(distance("the reference", logits, expected, {len(values)}) <= {row.tolerance:.2g});'
 
 
-def command(build: Build, case: Case) -> str:
+def command(backend: Backend, case: Case, folder: Path) -> str:
     """Compiles and runs the program, in its folder."""
-    include, lib = build.header.parent, build.library.parent
-    folders = [folder for folder in (include, include.parent / "ggml" / "include") if folder.is_dir()]
-    flags = [*(f"-I{folder}" for folder in folders), f"-L{lib}", f"-Wl,-rpath,{lib}"]
-    run = ["./repro", *([str(Path(case.model["path"]).resolve())] if "path" in case.model else [])]
-    return f"cc repro.c {shlex.join(flags)} -lllama -lggml -lm -o repro && {shlex.join(run)}"
+    include, lib = backend.build.header.parent, backend.build.library.parent
+    includes = [each for each in (include, include.parent / "ggml" / "include") if each.is_dir()]
+    flags = [*(f"-I{each}" for each in includes), f"-L{lib}", f"-Wl,-rpath,{lib}", "-lllama", "-lggml"]
+    flags += ["-lggml-base"] if backend.is_rpc else []
+    run = backend.reproducers_command("./repro", folder)
+    run += [str(Path(case.model["path"]).resolve())] if "path" in case.model else []
+    return f"cc repro.c {shlex.join(flags)} -lm -o repro && {shlex.join(run)}"
 
 
 def _repeats(sent: list[Operation], route: tuple[Operation, ...]) -> bool:

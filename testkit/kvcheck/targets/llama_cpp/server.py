@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -20,17 +21,19 @@ _LOGGED = {
 
 class LlamaServer:
     def __init__(self, program: str, model: str, flags: str, *, ascii_only: bool, cwd: Path | None = None) -> None:
+        """`program` is a command, as a shell would split it."""
         self._fixed = fixed_fields(ascii_only=ascii_only)
         self._folder = tempfile.TemporaryDirectory()
         self._counts: Counter[str] = Counter()
         self._finished: set[str] = set()
         own = ["--host", "127.0.0.1", "--port", "0", "--offline", "--slot-save-path", self._folder.name]
         self._process = Launched(
-            [program, "--model", model, *flags.split(), *own],
+            [*shlex.split(program), "--model", model, *flags.split(), *own],
             cwd=cwd,
             environment={name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")},
             listening=r"listening on (http://\S+)\s",
             last_words=r"(?:\w+\.cpp:\d+: |what\(\): +)(.*)",
+            name="llama-server",
         )
         self.url = self._process.url
         self._streams = Streams(self.url, self._parse)
@@ -61,8 +64,11 @@ class LlamaServer:
         with self._process.watched():
             return json.loads(self._streams.call(path, body)[1])
 
+    def log(self) -> str:
+        return self._process.log()
+
     def counts(self) -> Mapping[str, int]:
-        log = self._process.log()
+        log = self.log()
         return self._counts + Counter({event: len(re.findall(words, log)) for event, words in _LOGGED.items()})
 
     def close(self) -> None:

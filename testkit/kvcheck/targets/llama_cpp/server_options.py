@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kvcheck import AnyModel
-from kvcheck.ext import Options
+from kvcheck.ext import Options, is_trained
+from kvcheck.ext.llama_cpp import FINE
+from kvcheck.targets.llama_cpp.backend import PLACING, Placement
+from kvcheck.targets.llama_cpp.cache_types import flashes, type_menu, types_of
 from kvcheck.targets.llama_cpp.server_help import Help
 from kvengine import Model
 
@@ -14,12 +17,14 @@ _SPELLINGS = {
     "n_batch": ("--batch-size",),
     "n_ubatch": ("--ubatch-size",),
     "cache_type": ("-ctk",),
+    "cache_type_v": ("-ctv",),
     "draft": ("-md",),
     "n_draft": ("--spec-draft-n-max", "--draft-max"),
     "ctx_checkpoints": ("--ctx-checkpoints", "--swa-checkpoints"),
     "context_shift": ("--context-shift", "--no-context-shift"),
 }
 """The other options are named after their flags."""
+_WRITTEN_APART = ("cache_type", "cache_type_v", "flash_attn", "context_shift", "draft", *PLACING)
 _ALWAYS = {"--threads": 1, "--threads-http": 16, "--fit": "off", "--warmup": False, "--webui": False, "--jinja": False}
 _DRAFTS: Mapping[str | None, Mapping[str, Any]] = {
     None: {},
@@ -46,7 +51,7 @@ def all_options(help: Help, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         "cache_idle_slots": (None, None, False),
         "slot_prompt_similarity": (None, None, 0, 0.5),
         "cont_batching": (None, None, None, False),
-        "cache_type": ("f32",) * 9 + ("f16",),
+        **_types(help, model),
         "flash_attn": (False,) * 9 + (True,),
         "draft": (None, None, None, None, None, *ngram_drafts, *model_drafts),
         "n_draft": (3, 1, 6),
@@ -79,16 +84,31 @@ def shifts_exactly(model: AnyModel) -> bool:
     return one_layer and spec.kind == "kv" and not spec.patch_width and spec.n_positions == 2**31 - 1
 
 
-def flags(help: Help, options: Options) -> list[str]:
-    rest = dict(options)
-    cache_type, draft = rest.pop("cache_type", None), rest.pop("draft", None)
-    if not draft:
-        rest.pop("n_draft", None)
-    values = {"-ctk": cache_type, "-ctv": cache_type}
-    values["--context-shift"] = bool(rest.pop("context_shift", None))  # some builds shift unless told not to
-    values |= {help.spelling(*_spellings(name)) or name: value for name, value in rest.items()}
+def types_in(help: Help) -> list[str]:
+    return (help.says("-ctk", r"allowed values: ([\w, ]+)") or "f32, f16").replace(",", " ").split()
+
+
+def _types(help: Help, model: AnyModel) -> Mapping[str, Sequence[Any]]:
+    """A server's cases are few, and rounding hides much, so most get f32. Trained weights magnify the rounding."""
+    menu = type_menu(model, [name for name in types_in(help) if name in FINE or not is_trained(model)])
+    return {name: [values[0]] * len(values) + [*values] for name, values in menu.items()}
+
+
+def flags(help: Help, options: Options, placement: Placement) -> list[str]:
+    draft, devices = options.get("draft"), ",".join(placement.devices) or "none"
+    values: dict[str, Any] = dict(zip(("-ctk", "-ctv"), types_of(options), strict=True))
+    values["--flash-attn"] = flashes(options)
+    values["--context-shift"] = bool(options.get("context_shift"))  # some builds shift unless told not to
+    for name, value in options.items():
+        if name not in _WRITTEN_APART and (draft or name != "n_draft"):
+            values[help.spelling(*_spellings(name)) or name] = value
     values["--spec-type"] = help.says("--spec-type", f"({_SPEC_TYPES[draft]})") if draft else None
     values |= {**_DRAFTS[draft], **_ALWAYS, "--log-verbosity": help.says("--log-verbosity", r"(\d): trace")}
+    values |= {"--device": devices, "-devd": devices if draft == "model" else None}
+    if placement.devices:
+        values |= {"--n-gpu-layers": placement.n_gpu_layers, "--split-mode": placement.split_mode}
+        values["--tensor-split"] = ",".join(map(str, placement.tensor_split)) or None
+        values["--kv-offload"] = False if options["kv_offload"] is False else None
     return [word for flag, value in values.items() for word in _words(help, flag, value)]
 
 

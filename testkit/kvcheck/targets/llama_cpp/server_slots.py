@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shlex
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +11,13 @@ from typing import Any
 
 from kvcheck import AnyModel, Died, tiny_model
 from kvcheck.ext import Options
+from kvcheck.targets.llama_cpp.backend import Placement
+from kvcheck.targets.llama_cpp.cache_types import flashes
 from kvcheck.targets.llama_cpp.server import LlamaServer
 from kvcheck.targets.llama_cpp.server_help import help_of, not_started
 from kvcheck.targets.llama_cpp.server_options import flags
 
-_THAT_DIVIDE = ("n_ctx", "n_seq_max", "kv_unified", "kv_unified_per_slot", "flash_attn")
-"""Some builds pad a cache further for flash attention."""
+_THAT_DIVIDE = ("n_ctx", "n_seq_max", "kv_unified", "kv_unified_per_slot")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ def slots_of(program: Path, model: AnyModel, options: Options) -> Slots:
     """A tiny model stands in for any with its kind of memory."""
     spec = model.memory_spec
     arch = "llama" if not spec.states else "granitehybrid" if spec.attention else "mamba"
-    return _slots(program, arch, **{name: options[name] for name in _THAT_DIVIDE if name in options})
+    dividing = {name: options[name] for name in _THAT_DIVIDE if name in options}
+    return _slots(program, arch, flash_attn=flashes(options), **dividing)  # some builds pad a cache further for that
 
 
 @functools.cache
@@ -52,9 +55,11 @@ def forks(program: Path, n_seq_max: int | None) -> bool:
 
 @contextlib.contextmanager
 def _started(program: Path, arch: str, options: Options) -> Iterator[LlamaServer]:
-    words = " ".join((*flags(help_of(program), options), "--device none"))
+    words = " ".join(flags(help_of(program), {"cache_type": "f32", "flash_attn": False, **options}, Placement()))
     try:
-        server = LlamaServer(str(program), "model.gguf", words, ascii_only=False, cwd=Path(_folder(arch).name))
+        server = LlamaServer(
+            shlex.quote(str(program)), "model.gguf", words, ascii_only=False, cwd=Path(_folder(arch).name)
+        )
     except Died as death:
         raise not_started(death.how, death.log) from None
     with contextlib.closing(server):

@@ -1,8 +1,10 @@
 """llama-server as a target."""
 
+import contextlib
 import functools
-import os
+import re
 import shlex
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,19 +12,23 @@ from typing import Any
 
 from kvcheck import AnyModel, Case, Died, Features, Outcome, Unsupported, UsageError, tiny_model
 from kvcheck.ext import Options, Reproducer, draft_model, is_trained, options_of, write_text
-from kvcheck.targets.llama_cpp import server
+from kvcheck.ext.llama_cpp import coarser
+from kvcheck.targets.llama_cpp import rpc, server
+from kvcheck.targets.llama_cpp.backend import PLACING, Placement
+from kvcheck.targets.llama_cpp.cache_types import require_types, types_of
 from kvcheck.targets.llama_cpp.server_help import Help, help_of, not_started
-from kvcheck.targets.llama_cpp.server_options import flags, lacking, option_menu, shifts_exactly
+from kvcheck.targets.llama_cpp.server_options import flags, lacking, option_menu, shifts_exactly, types_in
 from kvcheck.targets.llama_cpp.server_promises import LEVERS, Promises
 from kvcheck.targets.llama_cpp.server_slots import forks, slots_of
 from kvcheck.targets.llama_cpp.short_program import fits_a_short_program, short_program
-from kvcheck.targets.llama_cpp.target import FromABuild, LlamaCppTarget, arithmetic_of, pins_of
+from kvcheck.targets.llama_cpp.target import FromABuild, LlamaCppTarget, pins_of
 from kvengine import Model
 
 _CELLS = 256
 """llama.cpp rounds each cache up to a multiple of this."""
 _MOST_SLOTS = 16
 """It is started with so many threads for requests."""
+_REFUSAL = r"(?:error loading model|llama_init_from_model): (.*(?:not implemented|not support|requires).*)"
 
 
 class LlamaServerTarget(FromABuild):
@@ -30,20 +36,18 @@ class LlamaServerTarget(FromABuild):
     catalogue = Path(__file__).with_name("server_faults")
     examples = 15
 
-    def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
-        super().__init__(backend, lib)
-        folders = (folder / place for folder in self.build.library.parents[:3] for place in (".", "bin"))
-        programs = [folder / "llama-server" for folder in folders if os.access(folder / "llama-server", os.X_OK)]
-        if not programs:
+    def __init__(self, backend: str = "cpu", lib: str | None = None, switch: str | None = None) -> None:
+        super().__init__(backend, lib, switch)
+        if (program := self.build.program("llama-server")) is None:
             raise UsageError(f"there is no llama-server near {self.build.library}; build with -DLLAMA_BUILD_SERVER=ON")
-        self._program = programs[0]
+        self._program = program
 
     @property
     def _help(self) -> Help:
         return help_of(self._program)
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
-        return option_menu(self._help, model)
+        return {**option_menu(self._help, model), **dict.fromkeys(PLACING, (None,)), **self._backend.menu(model)}
 
     def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
         n_slots = min(n_requests, _MOST_SLOTS)
@@ -54,6 +58,7 @@ class LlamaServerTarget(FromABuild):
             "n_batch": (None, 512),
             "n_ubatch": (None, None, 128),
             "cache_type": ("f32",),
+            "cache_type_v": (None,),
             "flash_attn": (False,),
             "kv_unified_per_slot": (None,),
             **dict.fromkeys(("checkpoint_every_n_tokens", "checkpoint_min_step"), (None, 128, 256)),
@@ -77,28 +82,45 @@ class LlamaServerTarget(FromABuild):
             levers={name: values for name, values in LEVERS.items() if len(self.options(model).get(name, ())) > 1},
             shifts=bool(options["cache_reuse"] or options["context_shift"]),
             visible=functools.partial(server.after_shifts, n_ctx=capacity) if options["context_shift"] else tuple,
-            cache_type=options["cache_type"],
-            arithmetic=arithmetic_of(model, self.backend, flash_attn=options["flash_attn"]),
+            cache_type=coarser(*types_of(options)),
+            arithmetic=self._arithmetic(model, options),
             hparams=pins_of(model, self.build),
-            untried=lacking(self._help, model) + ([] if forks(self._program, 2) else ["n_cmpl (not in this build)"]),
+            untried=[
+                *lacking(self._help, model),
+                *([] if forks(self._program, 2) else ["n_cmpl (not in this build)"]),
+                *self._backend.lacks(),
+            ],
         )
 
     def start(self, model: AnyModel, options: Options) -> server.LlamaServer:
         if (options["cache_reuse"] or options["context_shift"]) and not shifts_exactly(model):
             raise Unsupported("cache_reuse and context_shift are approximate, except on one attention layer")
+        require_types(model, options, types_in(self._help))
         folder = Path(_folder_for(model).name)
         _save(model, options, folder)
+        program = self._backend.command(str(self._program), rpc_script=(sys.executable, "-IS", rpc.__file__))
         try:
-            return server.LlamaServer(str(self._program), **self._arguments(model, options), cwd=folder)
+            started = server.LlamaServer(shlex.join(program), **self._arguments(model, options), cwd=folder)
         except Died as death:
-            how, log = death.how, death.log
+            raise self._why_not(model, options, death) from None
+        with contextlib.ExitStack() as unless_sound:
+            unless_sound.callback(started.close)
+            self._note_the_cache(model, options, started.log())
+            unless_sound.pop_all()
+        return started
+
+    def _why_not(self, model: AnyModel, options: Options, death: Died) -> Exception:
+        """Whether a server that did not start is the fault of the case, the engine or the set-up."""
+        how, log = death.how, death.log
+        if refusal := re.search(_REFUSAL, log):
+            return Unsupported(f"llama-server does not take these options: {refusal[1]}")
         if how.endswith("status 1"):  # it may exit before its log is written, so ask its library about the model
-            LlamaCppTarget(lib=str(self.build.library)).load(model)
+            LlamaCppTarget(lib=str(self.build.library)).load(model, Placement())
         plain = tiny_model("llama"), self._defaults(model)
         if "killed" in how and (model, options) != plain:
             self.start(*plain).close()
-            raise Died(how, log)  # the build is sound, and aborts on this model or these options
-        raise not_started(how, log)
+            return death  # the build is sound, and aborts on this model or these options
+        return not_started(how, log)
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         model, options = case.build_model(), options_of(self, case)
@@ -127,7 +149,8 @@ class LlamaServerTarget(FromABuild):
                 start=f"LlamaServer(program, **{own})",
                 uncached=f"first_logprobs(LlamaServer(program, **{plainly}), {seen})",
             ).write(outcome, folder)
-        return f"LLAMA_SERVER={shlex.quote(str(self._program))} python reproduce.py"
+        program = shlex.join(self._backend.reproducers_command(str(self._program), folder))
+        return f"LLAMA_SERVER={shlex.quote(program)} python reproduce.py"
 
     def command_line(self, case: Case) -> str:
         arguments = self._arguments(case.build_model(), options_of(self, case))
@@ -135,10 +158,9 @@ class LlamaServerTarget(FromABuild):
 
     def _arguments(self, model: AnyModel, options: Options) -> dict[str, Any]:
         """A tiny model's weights hold it to ASCII."""
-        device = "--device none" if self.backend == "cpu" else "--n-gpu-layers 999"
         return {
             "model": _file_of(model) or "model.gguf",
-            "flags": " ".join((*flags(self._help, options), device)),
+            "flags": " ".join(flags(self._help, options, self._backend.placement(model, options))),
             "ascii_only": is_trained(model) or not isinstance(model, Model),
         }
 

@@ -11,14 +11,14 @@ from kvcheck.targets.llama_cpp.server import fields_of
 _PROGRAM = """\
 {title!r}
 
-import contextlib, http.client, json, os, pathlib, re, subprocess, tempfile, time
+import contextlib, http.client, json, os, pathlib, re, shlex, subprocess, tempfile, time
 from types import SimpleNamespace as Record
 
 
 @contextlib.contextmanager
 def started(flags):
     with tempfile.TemporaryDirectory() as folder, (log := pathlib.Path(folder, "log")).open("w") as output:
-        command = [os.environ.get("LLAMA_SERVER", "llama-server"), "--model", {model!r}, *flags.split()]
+        command = [*shlex.split(os.environ.get("LLAMA_SERVER", "llama-server")), "--model", {model!r}, *flags.split()]
         command += ["--host", "127.0.0.1", "--port", "0", "--offline", "--slot-save-path", folder]
         environment = {{name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}}
         child = subprocess.Popen(command, stdout=output, stderr=output, env=environment)

@@ -2,13 +2,15 @@
 
 import functools
 import importlib
+import os
+import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvcheck import AnyModel, Arithmetic, Capabilities, Case, ContextOptions, Outcome, Unsupported, UsageError
-from kvcheck.ext import Transcript
+from kvcheck.ext import Options, Transcript
 from kvcheck.ext.llama_cpp import (
     NEVER_CROSSED,
     Build,
@@ -19,11 +21,14 @@ from kvcheck.ext.llama_cpp import (
     installed,
     read_header,
 )
+from kvcheck.targets.llama_cpp.backend import PLACING, Backend, Placement
+from kvcheck.targets.llama_cpp.cache_types import arithmetic_of, require_types, type_menu
 from kvcheck.targets.llama_cpp.interface import Interface
 from kvcheck.targets.llama_cpp.reproducer import CProgram, command
+from kvcheck.targets.llama_cpp.rpc import start_servers
 from kvcheck.targets.llama_cpp.rules import PRECONDITIONS, QUIRKS, REFUSALS
 from kvcheck.targets.llama_cpp.session import LlamaCppSession
-from kvengine import Blueprint, Model
+from kvengine import Model
 
 _LIMITS = {"n_ctx": 2**17, "n_seq_max": 256, "n_ubatch": 2048, "n_rollback": 64, "position": 2**31 - 2}
 _MOST_MODELS = 32
@@ -36,25 +41,56 @@ class FromABuild:
 
     isolated = True
     model_format = "gguf"
-    devices = ("cpu", "cuda")
     releases = ("9222", "llama-cpp-python-0.3.38")
     install = "micromamba create -p DIR -c conda-forge llama.cpp, and then --lib DIR"
 
-    def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
-        self.backend = backend
+    def __init__(self, backend: str = "cpu", lib: str | None = None, switch: str | None = None) -> None:
+        """`switch` is an environment variable that turns off a part of the backend, such as GGML_VK_DISABLE_FUSION."""
+        if switch is not None and not re.fullmatch(r"(GGML|LLAMA)_\w+", switch):
+            raise UsageError(f"switch must be the name of a GGML_ or LLAMA_ environment variable, not {switch!r}")
+        self.backend = backend.lower()
         self.build = find_build(lib)
         self.version = build_version(self.build.library)
+        self._backend = Backend(self.build, self.backend, switch)
+        self._places: dict[Hashable, tuple[str, ...]] = {}
+
+    @property
+    def devices(self) -> list[str]:
+        return self._backend.choices()
+
+    def switches(self) -> list[str]:
+        return self._backend.switches()
+
+    def cache_on(self, case: Case) -> tuple[str, ...]:
+        return self._places.get(_placing(case.build_model(), case.context.changed()), ())
+
+    def _note_the_cache(self, model: AnyModel, options: Options, log: str) -> None:
+        """From the log of a context that has just been made."""
+        if (placement := self._backend.placement(model, options)).devices:
+            self._places[_placing(model, options)] = self._backend.cache_on(log, placement, options)
+
+    def _arithmetic(self, model: AnyModel, options: Options) -> Arithmetic:
+        return arithmetic_of(model, options, on_device=self.backend != "cpu")
+
+
+def _placing(model: AnyModel, options: Options) -> Hashable:
+    """All that decides where a cache lies."""
+    usual = ContextOptions()
+    return model.memory_spec, *(options.get(name, getattr(usual, name)) for name in PLACING)
 
 
 class LlamaCppTarget(FromABuild):
     name = "llama.cpp"
     catalogue = Path(__file__).with_name("faults")
 
-    def __init__(self, backend: str = "cpu", lib: str | None = None) -> None:
-        super().__init__(backend, lib)
+    def __init__(self, backend: str = "cpu", lib: str | None = None, switch: str | None = None) -> None:
+        super().__init__(backend, lib, switch)
         self._ffi = read_header(self.build.header)
         self._interface = Interface.of(self.build.header, self._ffi)
-        self._models: dict[tuple[AnyModel, int], Any] = {}
+        self._models: dict[tuple[AnyModel, Placement], tuple[Any, str]] = {}
+        """Each with the log of its loading."""
+        self._arrays: dict[Placement, tuple[Any, Any]] = {}
+        """A model keeps the pointers in its parameters."""
 
     def before_fork(self) -> None:
         """Making it has read the header, and loaded no library."""
@@ -64,21 +100,20 @@ class LlamaCppTarget(FromABuild):
         spec = model.memory_spec
         # llama.cpp rounds each cache up to 256 cells, so smaller sizes would never fill. Larger ones are needed for
         # a window-size cache that is smaller than the other, and for per-sequence caches that fill.
-        menu: dict[str, tuple[Any, ...]] = {
+        menu: dict[str, Sequence[Any]] = {
             "n_ctx": (256, 256, 256, 256, 512, 1024),
             "n_seq_max": (3, 1, 2, 2, 3, 4),
             "n_ubatch": (32, 1, 2, 3, 4, 8, 32),
             "kv_unified": (True, True, False),
         }
         if 0 < len(spec.attention) <= _MOST_HALF_PRECISION_LAYERS:
-            menu["cache_type"] = ("f32", "f32", "f32", "f32", "f16", *(("q8_0", "q8_0") if _quantisable(model) else ()))
+            menu |= type_menu(model, self._interface.cache_types)
             menu["flash_attn"] = (False, False, False, True)
         if spec.windows:
             menu["swa_full"] = (False, False, True)
         if spec.states:  # llama.cpp ignores it for an architecture that cannot roll back
             menu["n_rollback"] = (0, 0, 1, 3, 3)
-        if self.backend == "cuda":
-            menu["n_gpu_layers"] = (None, None, 1)
+        menu |= self._backend.menu(model)
         menu |= {name: (value,) for name, value in getattr(model, "options", {}).items()}
         return Capabilities(
             ops=self._interface.ops,
@@ -92,10 +127,11 @@ class LlamaCppTarget(FromABuild):
             images=self._interface.takes_images,
             untried=(
                 *self._interface.unused,
+                *self._backend.lacks(),
                 *(name for name in ("cache_type", "flash_attn") if spec.attention and name not in menu),
             ),
             hparams=pins_of(model, self.build),
-            arithmetic=arithmetic_of(model, self.backend, flash_attn=options.flash_attn),
+            arithmetic=self._arithmetic(model, vars(options)),
         )
 
     def open(self, model: AnyModel, options: ContextOptions) -> Any:
@@ -103,59 +139,64 @@ class LlamaCppTarget(FromABuild):
             for name, value in model.architecture.llama_cpp_pins.items():
                 if getattr(model.hparams, name) != value:
                     raise Unsupported(f"llama.cpp takes {name} to be {value}, whatever the model says")
-        if options.cache_type == "q8_0" and not _quantisable(model):
-            raise Unsupported("llama.cpp quantises a cache in blocks of 32, which do not divide this model's heads")
+        require_types(model, vars(options), self._interface.cache_types)
         for name, value in getattr(model, "options", {}).items():
             if getattr(options, name) != value:
                 raise Unsupported(f"this {model.arch} selects among its keys, which needs {name}={value} to be judged")
         fields = self._interface.context_fields(options)
-        loaded = self.load(model, self._offloaded(options))
-        return LlamaCppSession(self._library, loaded, model.n_vocab, fields, self._interface.has_process)
+        loaded, loading = self.load(model, self._backend.placement(model, vars(options)))
+        with self._library.logging() as log:
+            session = LlamaCppSession(self._library, loaded, model.n_vocab, fields, self._interface.has_process)
+        self._note_the_cache(model, vars(options), loading + "".join(log))
+        return session
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         transcript = Transcript(self, case, outcome)
-        CProgram(transcript, self.version, self._interface, self._offloaded(case.memory_options)).save(folder)
-        return command(self.build, case)
-
-    def _offloaded(self, options: ContextOptions) -> int:
-        return 0 if self.backend == "cpu" else 999 if options.n_gpu_layers is None else options.n_gpu_layers
+        placement = self._backend.placement(transcript.case.build_model(), vars(case.memory_options))
+        CProgram(transcript, self.version, self._interface, placement).save(folder)
+        return command(self._backend, case, folder)
 
     @functools.cached_property
     def _library(self) -> Library:
+        if self._backend.switch:
+            os.environ[self._backend.switch] = "1"
         library = Library(self.build, self._ffi)
-        if self.backend == "cuda" and not library.llama_supports_gpu_offload():
-            raise UsageError(f"{self.build.library} has no GPU backend, or finds no device")
+        if self._backend.is_rpc:  # this process never closes its end of the pipe
+            for address in start_servers(str(self._backend.rpc_server), os.pipe()[0]):
+                library.add_rpc_server(address)
         return library
 
-    def load(self, model: AnyModel, n_gpu_layers: int = 0) -> Any:
-        """The library's own model. Raises Unsupported, with the library's reason, if it refuses the file."""
+    def load(self, model: AnyModel, placement: Placement) -> tuple[Any, str]:
+        """The library's own model, and its log. Raises Unsupported, with the library's reason, if it refuses."""
         lib = self._library
-        if (model, n_gpu_layers) not in self._models:
+        if (model, placement) not in self._models:
             if len(self._models) == _MOST_MODELS:
-                lib.llama_model_free(self._models.pop(next(iter(self._models))))
-            params = lib.llama_model_default_params()
-            params.n_gpu_layers = n_gpu_layers
-            no_devices = lib.ffi.new("void *[]", 1)
-            if self.backend == "cpu":
-                params.devices = no_devices
-            if hasattr(params, "use_mmap"):
-                params.use_mmap = False
+                lib.llama_model_free(self._models.pop(next(iter(self._models)))[0])
             lib.errors.clear()
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, lib.logging() as log:
                 path = model.path if isinstance(model, GgufFile) else Path(folder, "model.gguf")
                 if not isinstance(model, GgufFile):
                     model.save(path)
-                loaded = lib.llama_model_load_from_file(bytes(path), params)
+                loaded = lib.llama_model_load_from_file(bytes(path), self._model_params(placement))
             if not loaded:
                 raise Unsupported(f"llama.cpp does not load this {model.arch}: {lib.first_error}")
-            self._models[model, n_gpu_layers] = loaded
-        return self._models[model, n_gpu_layers]
+            self._models[model, placement] = loaded, "".join(line for line in log if "using device" in line)
+        return self._models[model, placement]
 
-
-def arithmetic_of(model: AnyModel, backend: str, *, flash_attn: bool) -> Arithmetic:
-    # Flash attention accumulates in half precision, and GELU comes from a half-precision table.
-    half = (flash_attn and bool(model.memory_spec.attention)) or "gelu" in _op_names(model) or backend == "cuda"
-    return Arithmetic("f16" if half else "f32", f32_angles=True, half_sums=flash_attn, exact_halves=backend == "cpu")
+    def _model_params(self, placement: Placement) -> Any:
+        lib = self._library
+        if placement not in self._arrays:
+            devices = lib.ffi.new("void *[]", [*map(lib.device, placement.devices), lib.ffi.NULL])
+            shares = lib.ffi.new("float[]", [*placement.tensor_split, *[0] * lib.llama_max_devices()])
+            self._arrays[placement] = devices, shares
+        params = lib.llama_model_default_params()
+        params.devices, params.tensor_split = self._arrays[placement]
+        params.n_gpu_layers = placement.n_gpu_layers
+        if placement.devices:
+            params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{placement.split_mode.upper()}")
+        if hasattr(params, "use_mmap"):
+            params.use_mmap = False
+        return params
 
 
 def pins_of(model: AnyModel, build: Build) -> Mapping[str, Any]:
@@ -167,12 +208,3 @@ def pins_of(model: AnyModel, build: Build) -> Mapping[str, Any]:
     )
     pins = {**model.architecture.llama_cpp_prefers, **model.architecture.llama_cpp_pins}
     return pins | {"top_k": NEVER_CROSSED} if dense else pins
-
-
-def _quantisable(model: AnyModel) -> bool:
-    return all(layer.key_width % 32 == layer.value_width % 32 == 0 for layer in model.memory_spec.attention)
-
-
-@functools.lru_cache(maxsize=_MOST_MODELS)
-def _op_names(model: AnyModel) -> frozenset[str]:
-    return frozenset(node.op for node in Blueprint(model).plan.nodes) if isinstance(model, Model) else frozenset()

@@ -1,0 +1,24 @@
+"""Where rounding blunts the oracle, a row is what the target itself gives with no copy, restore or rewind."""
+
+from kvcheck.checks.check import Check, ComparedRow, Failed
+from kvcheck.checks.logits import WRONG_LOGITS
+
+
+class Routes(Check):
+    name = "routes"
+
+    def on_second_look(self, row: ComparedRow) -> None:
+        seq, (record, pos), distance = row
+        self.count(obstacle=distance.obstacle)
+        if distance.is_wrong:
+            raise Failed(
+                WRONG_LOGITS,
+                f"the logits of sequence {seq} at position {pos} are off by {distance.error:.2g} "
+                f"(tolerance {distance.tolerance:.2g}) from those of a fresh context with the same type of cache",
+                seq=seq,
+                pos=pos,
+                patch=record.place,
+                error=distance.error,
+                allowed=distance.tolerance,
+                by_own_route=True,
+            )
