@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kvcheck.cases.case import Case, ContextOptions
 from kvcheck.cases.decode import Decode, Feed
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import SeqRm
+from kvcheck.cases.ops import SeqAdd, SeqRm, Shift
 from kvcheck.errors import Unsupported
 from kvcheck.oracle.contract import Ruling
 from kvcheck.oracle.history import Entry, History, Record
@@ -30,6 +30,8 @@ class Leg(NamedTuple):
     follows: Record | None
     edits: Sequence[Operation]
     run: Sequence[Entry]
+    n_shifts: int
+    """How many of the legs up to this one have a shift."""
 
 
 class OwnRoutes:
@@ -43,8 +45,12 @@ class OwnRoutes:
             follows = past[-1].record if past else None
             if follows is None or follows in self._legs:
                 with contextlib.suppress(Unsupported):
-                    leg = Leg(follows, planner.plan(past, new)[1][:-1], new)
+                    edits = planner.plan(past, new)[1][:-1]
+                    leg = Leg(follows, edits, new, self.n_shifts(follows) + _has_a_shift(edits))
                     self._legs.update(dict.fromkeys((entry.record for entry in new), leg))
+
+    def n_shifts(self, record: Record | None) -> int:
+        return self._legs[record].n_shifts if record in self._legs else 0
 
     def to(self, record: Record | None) -> list[Leg]:
         """Empty if the target's rules allow none."""
@@ -63,10 +69,10 @@ def alone(case: Case, legs: Sequence[Leg]) -> Case:
 
 
 def in_company(case: Case, legs: Sequence[Leg]) -> Case:
-    """The same, with all that may change a last bit: larger batches, and cells that lie out of order."""
+    """The same, with all that may change a last bit: larger batches, cells out of order, and another's shifts."""
     plain = alone(case, legs)
     options = replace(plain.memory_options, n_seq_max=2, n_ubatch=512, n_ctx=plain.memory_options.n_ctx + 256)
-    return case.aside([*_with_company(plain.ops)], options)
+    return case.aside([*_with_company(plain.ops, shifts=_has_a_shift(case.ops))], options)
 
 
 def rounding_alike(case: Case, ops: Sequence[Operation]) -> ContextOptions:
@@ -74,11 +80,18 @@ def rounding_alike(case: Case, ops: Sequence[Operation]) -> ContextOptions:
     return replace(plain_options(case, ops), **{name: getattr(case.memory_options, name) for name in _THAT_ROUND})
 
 
-def _with_company(ops: Sequence[Operation]) -> Iterator[Operation]:
+def _has_a_shift(ops: Sequence[Operation]) -> bool:
+    return any(isinstance(op, Shift) for op in ops)
+
+
+def _with_company(ops: Sequence[Operation], *, shifts: bool) -> Iterator[Operation]:
+    """A shift may unpack and pack all the keys of a cache, and not only those that it moves."""
     goes_first = True
     for op in ops:
         if isinstance(op, Decode) and not op.image:
             yield Decode((_COMPANY, *op.feeds) if goes_first else (*op.feeds, _COMPANY))
+            if shifts:
+                yield from (SeqAdd(1, 1), Decode((Feed((1,), (1,)),)))
             yield SeqRm(1)
             goes_first = not goes_first
         else:

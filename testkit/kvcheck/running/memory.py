@@ -290,7 +290,7 @@ class MemoryTrial(Trial):
         for n_steps, row, was_near_tie in self._second_look.rows():
             if was_near_tie and not row.distance.obstacle:
                 self.tally += Tally(n_near_ties=-1)
-                self.occasions[Occasion(Logits.name, NEAR_TIE)] -= 1
+                self.occasions.update({Occasion(Logits.name, NEAR_TIE): -1, Occasion(Logits.name): 1})
             try:
                 for check in self.checks:
                     check.on_second_look(row)

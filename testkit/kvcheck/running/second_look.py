@@ -14,11 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcheck.cases.cache_types import FINE, is_quantised
+from kvcheck.cases.cache_types import FINE
 from kvcheck.cases.case import Case
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
-from kvcheck.cases.ops import Shift
 from kvcheck.checks.check import ComparedRow, Distance, Failed
 from kvcheck.checks.logits import NEAR_TIE
 from kvcheck.checks.shape import as_floats
@@ -27,7 +26,7 @@ from kvcheck.oracle.contract import Duty, judge
 from kvcheck.oracle.history import History, Record, distinct_additions
 from kvcheck.oracle.onepass import Piece
 from kvcheck.oracle.own_routes import Leg, OwnRoutes, alone, in_company
-from kvcheck.oracle.tolerance import ROUNDING, relative_errors, tolerance
+from kvcheck.oracle.tolerance import relative_errors, tolerance
 from kvcheck.protocols.driver import Driver
 from kvcheck.protocols.memory import Capabilities, Target
 from kvcheck.running.guard import Watcher, aside, guarded
@@ -37,7 +36,8 @@ from kvengine.ext import HostArray
 
 _N_RETELLINGS = 5
 _OVER_SPREAD = 3
-_SHIFTED = Distance(obstacle="a shift has rounded the keys again")
+_EXACT_TIE = 1e-12
+_SHIFTED = Distance(obstacle="several shifts in a row may each have rounded the keys")
 _NO_ROUTE = Distance(obstacle="the target cannot take the row's own route")
 _NOISY = Distance(obstacle="the row's own route rounds differently from one batch to another")
 
@@ -61,6 +61,7 @@ class _Due:
     first: ComparedRow
     got: HostArray
     allowed: float
+    n_shifts: int
 
 
 class SecondLook:
@@ -86,30 +87,28 @@ class SecondLook:
         self._pieces += distinct_additions(decoded.before, decoded.op, decoded.after)
         as_f16 = replace(decoded.after, options=replace(self._options, cache_type="f16", cache_type_v=None))
         allowed = functools.cache(lambda seq: tolerance(as_f16, as_f16.seqs[seq], self._capabilities.arithmetic))
-        is_reshaped = functools.cache(lambda seq: self._has_rounded_again(n_steps, as_f16.seqs[seq].n_shifts))
         for index, row in enumerate(rows):
             record = row.entry.record
             # An exact tie may be broken by the order of the cells, whatever the tokens.
-            if (self._is_coarse or row.distance.obstacle == NEAR_TIE) and record.margin > ROUNDING["f32"]:
-                self._due[record] = _Due(n_steps, index, row, decoded.got[index], allowed(row.seq))
-                if is_reshaped(row.seq):
-                    self._distances[record] = _SHIFTED
+            if (self._is_coarse or row.distance.obstacle == NEAR_TIE) and record.margin > _EXACT_TIE:
+                n_shifts = as_f16.seqs[row.seq].n_shifts
+                self._due[record] = _Due(n_steps, index, row, decoded.got[index], allowed(row.seq), n_shifts)
 
     def rows(self) -> Iterator[Looked]:
         """In the order of the case."""
-        if records := [record for record in self._due if record not in self._distances]:
-            with aside(self._watch):
-                self._routes = OwnRoutes(self._case, self._pieces, self._capabilities.objection)
-                self._judge(records)
+        if not self._due:
+            return
+        with aside(self._watch):
+            self._routes = OwnRoutes(self._case, self._pieces, self._capabilities.objection)
+            self._distances = {record: _SHIFTED for record in self._due if self._rounds_more_often(record)}
+            self._judge([record for record in self._due if record not in self._distances])
         for record, due in self._due.items():
             row = due.first._replace(distance=self._distances[record].eased(self._case.leniency))
             yield Looked(due.n_steps, row, was_near_tie=due.first.distance.obstacle == NEAR_TIE)
 
-    def _has_rounded_again(self, n_steps: int, n_shifts: int) -> bool:
-        """In a way that no route repeats. A shift may unpack and pack all quantised keys, even another sequence's."""
-        if is_quantised(self._options.cache_type):
-            return any(isinstance(op, Shift) for n, (_, op) in self._sent.items() if n < n_steps)
-        return n_shifts > 1 and self._options.cache_type != "f32"
+    def _rounds_more_often(self, record: Record) -> bool:
+        """Than on its route, which makes one shift of all that come between two of its decodes."""
+        return self._options.cache_type != "f32" and self._due[record].n_shifts > self._routes.n_shifts(record)
 
     def _judge(self, records: Collection[Record]) -> None:
         """The first telling has the case's own tokens. Each further one is of the rows that have always differed."""

@@ -98,7 +98,7 @@ class Backend:
         """The devices that hold a context's cache, by llama.cpp's own log of the buffers that it has made."""
         buffers = re.findall(r"(\S+) +(?:KV|RS|DSV4 \w+ state) buffer size", log)
         by_address = {address: name for name, address in re.findall(r"using device (\S+) \((\S+)\)", log)}
-        places = set()
+        places: set[str] = set()
         for buffer in buffers:
             if buffer.startswith("Meta"):  # one device that stands for several
                 places.update(placement.devices)
@@ -130,4 +130,4 @@ class Backend:
 
 def _n_layer(model: AnyModel) -> int:
     spec = model.memory_spec
-    return 1 + max((each.layer for each in (*spec.attention, *spec.states)), default=0)
+    return 1 + max([0, *(each.layer for each in spec.attention), *(each.layer for each in spec.states)])

@@ -1,0 +1,50 @@
+"""Plants each fault of `faults/on_device.c` under the pinned llama.cpp, and hunts it blind. Give it the backend."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from kvcheck.ext.llama_cpp import find_build
+
+ROOT = Path(__file__).parents[1]
+FAULTS = {
+    "copy-is-not-awaited": "llama",
+    "upload-is-not-awaited": "llama",
+    "download-is-aligned-down": "llama",
+    "shift-works-on-a-temporary": "llama",
+    "state-is-not-zeroed": "mamba2",
+    "kernel-is-wrong": "llama",
+}
+"""Each with an architecture that has what it breaks."""
+
+
+def planter(lib, folder):
+    """The library for LD_PRELOAD."""
+    build, library = find_build(lib), Path(folder, "on_device.so")
+    flags = [f"-I{build.header.parent}", f"-L{build.library.parent}", f"-Wl,-rpath,{build.library.parent}"]
+    source = ROOT / "tools/faults/on_device.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, *flags, "-lggml-base", "-ldl", "-o", library], check=True)
+    return library
+
+
+def main(backend):
+    with tempfile.TemporaryDirectory() as folder:
+        preload, report = planter(None, folder), Path(folder, "report.json")
+        for fault, arch in FAULTS.items():
+            command = [sys.executable, "-m", "kvcheck", "run", arch, "--target", "llama.cpp", "--backend", backend]
+            command += ["--quick", "--known", ROOT / "known/llama.cpp-9222.toml", "--out", folder, "--json", report]
+            environment = {**os.environ, "LD_PRELOAD": str(preload), "PLANTED": fault}
+            subprocess.run(command, env=environment, capture_output=True, check=False)
+            findings = json.loads(report.read_text(encoding="utf-8"))["findings"]
+            report.unlink()
+            own = [each for each in findings if each["on_device"] and each["on_device"]["on_cpu_too"] is False]
+            print(f"{fault}: {len(own)} findings of the device alone, and {len(findings) - len(own)} others", flush=True)
+            for each in own[:1]:
+                print(f"  {each['title']} {each['on_device']}, confirmed: {each['confirmed']}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:] or ["vulkan"])
