@@ -18,6 +18,7 @@ pytest_plugins = ["pytester"]
 MODULES = {"transformers": ("transformers", "torch"), "mlx-lm": ("mlx_lm",), "cupy": ("cupy",)}
 PROGRAMS = {"cc": "cc", "graphviz": "dot", "chromium": "chromium", "actionlint": "actionlint"}
 NEWEST = "newest-llama.cpp"
+GPU = "llama.cpp-gpu"
 OLDER = "older-llama.cpp"
 OLDER_BUILDS = ("6191", "8646")
 INSTALLED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvcheck")
@@ -29,8 +30,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    names = ", ".join(("llama.cpp", NEWEST, OLDER, "vllm", "cuda", "hub", *MODULES, *PROGRAMS))
+    names = ", ".join(("llama.cpp", NEWEST, OLDER, GPU, "vllm", "cuda", "hub", *MODULES, *PROGRAMS))
     config.addinivalue_line("markers", f"needs(*names): needs one or more of {names}")
+
+
+def gpu_backends():
+    import kvcheck
+    from kvcheck.ext.llama_cpp import devices_in
+
+    return [device.backend for device in devices_in(kvcheck.load_target("llama.cpp").build)]
 
 
 @functools.cache
@@ -48,6 +56,8 @@ def why_missing(name):
     if name == OLDER:
         absent = [each for each in OLDER_BUILDS if not (INSTALLED / f"llama.cpp-{each}").is_dir()]
         return absent and f"run ci/install-llama-cpp {absent[0]}"
+    if name == GPU:
+        return why_missing("llama.cpp") or (not gpu_backends() and "it finds no GPU; ci/vulkan brings one in software")
     if name == "hub":
         return not os.environ.get("KVCHECK_DOWNLOADS") and "set KVCHECK_DOWNLOADS=1 to download real models"
     try:
@@ -76,6 +86,12 @@ def newest_llama_cpp():
 def older_llama_cpp():
     """Their prefixes, by version. These too are for another process."""
     return {version: INSTALLED / f"llama.cpp-{version}" for version in OLDER_BUILDS}
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The backend of the first that llama.cpp finds."""
+    return gpu_backends()[0]
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.needs("cuda"))])

@@ -68,6 +68,7 @@ def known_file(target, version, faults):
                 entry.pop("versions", None)
                 entry |= {"backend": fault["backend"]} if "backend" in fault else {}
                 entry["case"] = entry.pop("case", f"../findings/{target}/{place}").strip()
+                entry = {key: value for key, value in entry.items() if value != ""}
                 if "when" in entry:
                     entry["when"] = tomlkit.inline_table()
                     entry["when"].update(pattern["when"])

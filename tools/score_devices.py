@@ -41,7 +41,9 @@ def main(backend):
             findings = json.loads(report.read_text(encoding="utf-8"))["findings"]
             report.unlink()
             own = [each for each in findings if each["on_device"] and each["on_device"]["on_cpu_too"] is False]
-            print(f"{fault}: {len(own)} findings of the device alone, and {len(findings) - len(own)} others", flush=True)
+            print(
+                f"{fault}: {len(own)} findings of the device alone, and {len(findings) - len(own)} others", flush=True
+            )
             for each in own[:1]:
                 print(f"  {each['title']} {each['on_device']}, confirmed: {each['confirmed']}", flush=True)
 

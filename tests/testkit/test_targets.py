@@ -180,7 +180,7 @@ def test_the_listing_has_every_target_and_imports_no_engine(site):
     assert not {"torch", "transformers", "mlx", "mlx_lm", "vllm", "cupy"} & set(done.stderr.split())
     listed = {each["name"]: each for each in json.loads(done.stdout)}
     assert (listed["engine"]["level"], listed["engine"]["version"]) == ("memory", "0.1.0")
-    assert (listed["llama-server"]["level"], listed["llama-server"]["devices"]) == ("serving", ["cpu", "cuda"])
+    assert listed["llama-server"]["level"] == "serving"
     assert listed["picky"]["arguments"][1:5] == ["depth=1", "fast=False", "mode=a", "home"]
     assert (listed["absent"]["version"], listed["absent"]["install"]) == ("", "ask its makers")
     assert "ZeroDivisionError" in listed["bad"]["trouble"]

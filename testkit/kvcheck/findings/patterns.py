@@ -41,7 +41,7 @@ class Pattern:
     causes: frozenset[Cause] = frozenset()
     """The explanations that wrong logits may have, once their case is shrunk. Empty for any."""
     flaky: bool = False
-    """Whether it is only of crashes that do not come again."""
+    """Whether it is only of failures that do not come again."""
 
     @classmethod
     def of(cls, case: Case, outcome: Outcome, run: Callable[[Case], Outcome]) -> "Pattern":

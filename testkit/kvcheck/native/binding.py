@@ -20,6 +20,7 @@ from kvcheck.native.build import Build
 _LOG_ERROR = 4
 
 
+@functools.cache
 def header_code(header: Path) -> str:
     """Without comments. Strings are matched too, since one with a web address in it would look like a comment."""
     text = header.read_text(encoding="utf-8-sig", errors="replace")

@@ -25,6 +25,8 @@ def describe_device(finding: Finding) -> str:
     if (note := finding.on_device) is None:
         return ""
     if note.on_cpu_too is None:
+        if finding.flaky:
+            return f"It was found on {note.device}, and comes too rarely to say whether the CPU has it."
         return f"It was found on {note.device}. The CPU cannot run it, or fails in another way."
     if note.on_cpu_too:
         return f"It was found on {note.device}, and the CPU has it too."

@@ -19,6 +19,8 @@ from kvcheck.workers.pool import Pool
 _MOST_PASTLESS = 6
 _N_IF_FLAKY = 20
 """How often a case that fails only now and then must pass, to count as cured."""
+_OFTEN = 6
+"""Of so many runs. One that fails less often could pass them all by chance."""
 
 
 class DeviceTriage:
@@ -44,21 +46,25 @@ class DeviceTriage:
     def traced(self, finding: Finding) -> Finding:
         if self._choice is None:
             return finding
+        note = OnDevice(device=self._name(finding), backend=self._choice.backend.rstrip(":0123456789"))
+        if finding.flaky and sum(bool(self._pool.run(finding.case).failure) for _ in range(_N_IF_FLAKY)) < _OFTEN:
+            return replace(finding, on_device=note)
         with self._with(backend="cpu") as cpu:
             there = _worst(cpu, finding)
-        note = OnDevice(device=self._name(finding), backend=self._choice.backend.rstrip(":0123456789"))
         if there.failure:
             kinds = {there.failure.kind, finding.failure.kind}
             return replace(finding, on_device=replace(note, on_cpu_too=len(kinds) == 1 or are_silent(kinds) or None))
         if there.unsupported:
             return replace(finding, on_device=note)
-        needs_past = bool(finding.outcome.sent) and not any(map(self._fails_at_once, _without_a_past(finding)))
+        needs_past = bool(finding.outcome.sent) and not any(
+            self._fails_at_once(case, _n_runs(finding)) for case in _without_a_past(finding)
+        )
         note = replace(note, on_cpu_too=False, needs_past=needs_past)
         return replace(finding, on_device=self._with_switch(note, finding))
 
-    def _fails_at_once(self, case: Case) -> bool:
-        outcome = self._pool.run(case)
-        return outcome.failure is not None and len(outcome.steps) <= len(case.ops)
+    def _fails_at_once(self, case: Case, n_runs: int) -> bool:
+        outcomes = (self._pool.run(case) for _ in range(n_runs))
+        return any(outcome.failure and len(outcome.steps) <= len(case.ops) for outcome in outcomes)
 
     def _with_switch(self, note: OnDevice, finding: Finding) -> OnDevice:
         """Each try of a hang would take a whole time-out."""
@@ -90,8 +96,12 @@ class DeviceTriage:
         self._pool.time_left()  # a time-out that the run's end has cut short shows nothing
 
 
+def _n_runs(finding: Finding) -> int:
+    return _N_IF_FLAKY if finding.flaky else 1
+
+
 def _worst(pool: Pool, finding: Finding) -> Outcome:
-    for _ in range(_N_IF_FLAKY if finding.flaky else 1):
+    for _ in range(_n_runs(finding)):
         if (outcome := pool.run(finding.case)).failure:
             break
     return outcome

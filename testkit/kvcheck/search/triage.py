@@ -62,6 +62,7 @@ class Triage:
         while outcome.failure:
             n_ops = self._result.tally.n_ops + outcome.tally.n_ops
             match = self._match(case, outcome) or self._old_and_catalogued(case, outcome)
+            match = match or self._known_race(case, outcome)
             match = match or (None if as_it_is else self._borrow(case, outcome, n_ops))
             if match is None:
                 if self._add(case, outcome, n_ops, shrink=not as_it_is) is Standing.NEW:
@@ -135,6 +136,14 @@ class Triage:
         seen += (old for old in result.old if standing is not Standing.NEW)
         fitting = [each for each in seen if each.pattern.fits(case, outcome)]
         return max(fitting, key=lambda each: _rank(each, case), default=None)
+
+    def _known_race(self, case: Case, outcome: Outcome) -> Known | None:
+        """An entry for a failure that does not come again, if this one does not."""
+        assert outcome.failure is not None
+        once = replace(outcome, failure=replace(outcome.failure, flaky=True))
+        races = [entry for entry in self._known_for(case) if entry.pattern.flaky and entry.pattern.fits(case, once)]
+        is_race = races and not outcome.failure.kind.is_fatal and not all(self.run(case).failure for _ in range(3))
+        return races[0] if is_race else None
 
     def _old_and_catalogued(self, case: Case, outcome: Outcome) -> Finding | None:
         """Nobody needs it shrunk again, and the catalogue's pattern takes in all its forms."""

@@ -119,15 +119,10 @@ def test_heads_that_cannot_be_quantised_are_skipped(run):
     assert "blocks of 32" in run("llama", decode(1), cache_type="q8_0").unsupported
 
 
-def test_cuda_offloads_layers_or_says_that_it_cannot():
-    try:
-        outcome = kvcheck.replay(Case("llama", (decode(4),)), "llama.cpp", backend="cuda")
-    except kvcheck.UsageError as error:
-        outcome = str(error)
-    if isinstance(outcome, str):
-        assert "has no GPU backend" in outcome
-    else:
-        assert_all_accepted(outcome)
+def test_a_target_that_is_made_by_hand_refuses_a_missing_device_too():
+    target = type(kvcheck.load_target("llama.cpp"))(backend="abacus")
+    with pytest.raises(kvcheck.UsageError, match="unknown backend 'abacus'; here .* has cpu"):
+        kvcheck.run_case(target, Case("llama", (decode(4),)))
 
 
 def test_flash_attention_is_checked_past_the_first_256_cells(run):

@@ -1,0 +1,102 @@
+"""llama.cpp on the first GPU backend that its build finds. `ci/vulkan` brings one in software, and `ci/gpu` a card."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import kvcheck
+from kvcheck import Case, ContextOptions, Decode, Feed, Load, Request, Save, SeqAdd, SeqCp, SeqRm, ServerOptions, Wait
+from kvcheck.registry.choice import choose
+from kvcheck.workers.pool import Pool
+from tools.score_devices import planter
+
+pytestmark = pytest.mark.needs("llama.cpp-gpu")
+
+ROOT = Path(__file__).parents[3]
+
+
+def decode(*tokens, seq=0):
+    return Decode((Feed((seq,), tokens),))
+
+
+def report_of(command, line, gpu):
+    done = command(f"{line} --backend {gpu} --json report.json --out out")
+    return done, json.loads(Path("report.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "memory"), [("gemma3", "iswa"), ("mamba2", "recurrent"), ("granitehybrid", "hybrid"), ("llama", "kv")]
+)
+def test_the_short_cases_pass(command, gpu, arch, memory):
+    """On a build with no list of known findings, those that the CPU has too are let pass."""
+    known = ROOT / f"known/llama.cpp-{kvcheck.load_target('llama.cpp').version}.toml"
+    excuse = f"--known {known}" if known.exists() else "--baseline-with backend=cpu"
+    done, report = report_of(command, f"run {arch} --target llama.cpp --quick {excuse}", gpu)
+    assert done.exit_code == 0, done.output
+    [result] = report["results"]
+    assert result["memory"] == memory
+    assert not {"decode", "seq_rm", "seq_add"} & set(result["untried"])
+    on_the_device_alone = sum(n for places, n in result["cache_on"].items() if "CPU" not in places)
+    assert on_the_device_alone > result["n_cases"] / 2
+    assert "CPU" in result["cache_on"]
+    assert any(places.startswith("CPU and ") for places in result["cache_on"])
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma3", "mamba2", "granitehybrid"])
+def test_the_server_reuses_a_turn_from_the_device(gpu, arch):
+    ops = Request("a", tuple(range(12)), 3), Wait(), Request("b", (7,), 3, after="a"), Request("c", (1, 2), 2)
+    outcome = kvcheck.run_case(kvcheck.load_target("llama-server", backend=gpu), Case(arch, ops, {}, ServerOptions()))
+    assert (outcome.failure, outcome.unsupported, outcome.served[1].reused) == (None, None, 14)
+    assert len(outcome.cache_on) == 1
+    assert outcome.cache_on != ("CPU",)
+
+
+@pytest.fixture(scope="module")
+def preload(tmp_path_factory):
+    return planter(None, tmp_path_factory.mktemp("planter"))
+
+
+@pytest.fixture
+def plant(preload, monkeypatch):
+    """In the workers that start from then on."""
+    monkeypatch.setenv("LD_PRELOAD", str(preload))
+    return lambda fault: monkeypatch.setenv("PLANTED", fault)
+
+
+PROMPT = decode(1, 2, 3, 4, 5)
+PLANTED = {
+    "copy-is-not-awaited": Case("llama", (PROMPT, SeqCp(0, 1), decode(6, seq=1)), {}, ContextOptions(kv_unified=False)),
+    "upload-is-not-awaited": Case("llama", (PROMPT, Save(0), Load(1), decode(6, seq=1))),
+    "download-is-aligned-down": Case("llama", (PROMPT, SeqRm(0, 0, 1), Save(0), Load(1))),
+    "shift-works-on-a-temporary": Case("llama", (PROMPT, SeqAdd(0, 2, 3))),
+    "state-is-not-zeroed": Case("mamba2", (PROMPT, SeqRm(0), PROMPT)),
+}
+
+
+@pytest.mark.needs("cc")
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_shows_on_the_device_and_not_on_the_cpu(gpu, plant, fault):
+    plant(fault)
+    for backend, kind in {gpu: "wrong logits", "cpu": None}.items():
+        with Pool(choose("llama.cpp", backend=backend)) as pool:
+            failure = pool.run(PLANTED[fault]).failure
+        assert (failure and failure.kind) == kind
+
+
+@pytest.mark.needs("cc")
+def test_those_cases_pass_with_nothing_planted(gpu, plant):
+    with Pool(choose("llama.cpp", backend=gpu)) as pool:
+        outcomes = [pool.run(case) for case in PLANTED.values()]
+    assert {(outcome.failure, outcome.unsupported) for outcome in outcomes} == {(None, None)}
+
+
+@pytest.mark.needs("cc")
+def test_a_wrong_kernel_is_no_other_arithmetic_and_is_told_from_a_fault_of_the_cache(command, gpu, plant):
+    plant("kernel-is-wrong")
+    kvcheck.save_case(Case("llama", (PROMPT,)), "case.json")
+    done, report = report_of(command, "replay case.json --target llama.cpp", gpu)
+    [finding] = report["findings"]
+    assert finding["title"].startswith(f"Only on {finding['on_device']['device']}, ")
+    assert "It shows without a past" in done.output
+    assert "LLAMA_GRAPH_REUSE_DISABLE=1 cures it." in done.output
