@@ -34,7 +34,7 @@ def checks_of(command, line):
 def test_the_report_counts_what_each_check_judged_and_why_it_could_not(command):
     report = checks_of(command, "run llama mamba2 --examples 4")
     checks = report["checks"]
-    assert list(checks) == ["bounds", "logits", "refusals", "returns", "shape"]
+    assert list(checks) == ["bounds", "logits", "refusals", "returns", "routes", "shape"]
     assert checks["returns"]["judged"] == sum(row["n_ops"] for row in report["results"])
     assert checks["logits"]["judged"] == sum(row["checks"]["logits"]["judged"] for row in report["results"]) > 100
     assert checks["refusals"]["why"] == {"the target may accept or refuse": checks["refusals"]["unjudged"]}

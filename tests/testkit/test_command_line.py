@@ -29,7 +29,6 @@ def test_a_verbose_run_has_a_table_and_leaves_nothing_behind(command, tmp_path):
         ("mamba2", "recurrent"),
         ("granitehybrid", "hybrid"),
     ]
-    assert "with a cache of q8_0, rounding would hide" in done.output
     assert not list(tmp_path.iterdir())
 
 

@@ -24,9 +24,13 @@ class LosesATokenInACopy(EngineTarget):
         return session
 
 
-class WithoutASecondLook(LosesATokenInACopy):
+class Undeclared(EngineTarget):
     def capabilities(self, model, options):
         return dataclasses.replace(super().capabilities(model, options), arithmetic=kvcheck.Arithmetic())
+
+
+class WithoutASecondLook(Undeclared, LosesATokenInACopy):
+    pass
 
 
 def off_by_a_little(is_off):
@@ -53,6 +57,13 @@ def test_one_lost_token_of_sixty_shows_in_q8_0_and_only_so():
     assert kvcheck.run_case(WithoutASecondLook(), case).failure is None
     failure = kvcheck.run_case(LosesATokenInACopy(), case).failure
     assert (failure.kind, failure.seq, failure.by_own_route) == ("wrong logits", 1, True)
+
+
+def test_a_run_says_what_rounding_would_hide_from_a_target_without_one(command):
+    done = command(
+        f"run granitehybrid --examples 1 --length 2 --set cache_type=q8_0 --target {__name__}:Undeclared --in-process"
+    )
+    assert "with a cache of q8_0, rounding would hide a shift by one too many" in done.output
 
 
 def test_a_difference_that_hangs_on_the_tokens_is_no_fault():

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import multiprocessing
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from inspect import Parameter
 
@@ -26,11 +28,12 @@ class _Listed:
     version: str = ""
     install: str = ""
     trouble: str = ""
-    """Why there is no version."""
+    """Why there is no version, or no list of devices."""
 
 
 def main(*, as_json: bool) -> int:
-    listed = [_listed(name) for name in registered()]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+        listed = [_with_its_devices(_listed(name), apart) for name in registered()]
     if as_json:
         print(json.dumps([dataclasses.asdict(each) for each in listed], indent=2))
         return PASSED
@@ -50,10 +53,24 @@ def _listed(name: str) -> _Listed:
             found = imported(name, choice.reference)
             says, arguments = declared(found), [*map(_shown, parameters_of(found).values())]
             row = _Listed(name, level_of(found).name, arguments, says.devices, says.releases, install=says.install)
-            target = choice.make()
-            return replace(row, version=version_of(target), devices=devices_of(target))
+            return replace(row, version=version_of(choice.make()))
     except UsageError as error:
         return replace(row, trouble=str(error))
+
+
+def _with_its_devices(row: _Listed, apart: Executor) -> _Listed:
+    """Another process asks for those that depend on the machine, since that starts the engine and its driver."""
+    if row.devices or not row.version:
+        return row
+    try:
+        return replace(row, devices=apart.submit(_devices, row.name).result())
+    except (UsageError, BrokenExecutor) as error:
+        return replace(row, trouble=f"its devices cannot be listed: {error}")
+
+
+def _devices(name: str) -> Sequence[str]:
+    with loading(name):
+        return devices_of(choose(name).make())
 
 
 def _shown(parameter: Parameter) -> str:
