@@ -67,7 +67,7 @@ def test_a_finding_of_the_newest_alone_still_fails_and_its_program_shows_it(newe
 def test_each_known_entry_fits_its_own_case(request, build):
     runner = request.getfixturevalue(build)
     entries = load_known(KNOWN.with_stem("llama.cpp-newest") if build == "newest" else KNOWN, runner.target)
-    outcomes = {entry: runner.run(entry.case, explain=True) for entry in entries if entry.case}
+    outcomes = {entry: runner.run(entry.case, explain=True) for entry in entries if entry.case and not entry.backends}
     unfit = [e.reason for e, outcome in outcomes.items() if not e.pattern.fits(suited(e.case, runner.target), outcome)]
     assert unfit == []
 

@@ -7,6 +7,7 @@ import pytest
 
 import kvcheck
 from kvcheck import Case, ContextOptions, Decode, Feed, Load, Request, Save, SeqAdd, SeqCp, SeqRm, ServerOptions, Wait
+from kvcheck.findings.known import load_known
 from kvcheck.registry.choice import choose
 from kvcheck.workers.pool import Pool
 from tools.score_devices import planter
@@ -20,27 +21,48 @@ def decode(*tokens, seq=0):
     return Decode((Feed((seq,), tokens),))
 
 
+def known_file(target):
+    return ROOT / f"known/llama.cpp-{target.version}.toml"
+
+
 def report_of(command, line, gpu):
     done = command(f"{line} --backend {gpu} --json report.json --out out")
     return done, json.loads(Path("report.json").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize(
-    ("arch", "memory"), [("gemma3", "iswa"), ("mamba2", "recurrent"), ("granitehybrid", "hybrid"), ("llama", "kv")]
+    ("models", "memories"),
+    [
+        ("llama mamba2", ["kv", "recurrent"]),
+        ("gemma3 --set n_layer=2 --set window_period=2", ["iswa"]),
+        ("granitehybrid", ["hybrid"]),
+    ],
+    ids=["kv and recurrent", "iswa", "hybrid"],
 )
-def test_the_short_cases_pass(command, gpu, arch, memory):
+def test_the_short_cases_pass(command, gpu, models, memories):
     """On a build with no list of known findings, those that the CPU has too are let pass."""
-    known = ROOT / f"known/llama.cpp-{kvcheck.load_target('llama.cpp').version}.toml"
+    known = known_file(kvcheck.load_target("llama.cpp"))
     excuse = f"--known {known}" if known.exists() else "--baseline-with backend=cpu"
-    done, report = report_of(command, f"run {arch} --target llama.cpp --quick {excuse}", gpu)
+    done, report = report_of(command, f"run {models} --target llama.cpp --quick {excuse}", gpu)
     assert done.exit_code == 0, done.output
-    [result] = report["results"]
-    assert result["memory"] == memory
-    assert not {"decode", "seq_rm", "seq_add"} & set(result["untried"])
-    on_the_device_alone = sum(n for places, n in result["cache_on"].items() if "CPU" not in places)
-    assert on_the_device_alone > result["n_cases"] / 2
-    assert "CPU" in result["cache_on"]
-    assert any(places.startswith("CPU and ") for places in result["cache_on"])
+    assert [result["memory"] for result in report["results"]] == memories
+    for result in report["results"]:
+        places = result["cache_on"]
+        assert not {"decode", "seq_rm", "seq_add"} & set(result["untried"])
+        assert sum(n for devices, n in places.items() if "CPU" not in devices) > sum(places.values()) / 2
+        assert "CPU" in places
+        assert any(devices.startswith("CPU and ") for devices in places)
+
+
+def test_each_known_fault_of_the_device_shows_there_and_not_on_the_cpu(gpu):
+    with Pool(choose("llama.cpp", backend=gpu)) as device, Pool(choose("llama.cpp")) as cpu:
+        entries = load_known(known_file(cpu.target)) if known_file(cpu.target).exists() else []
+        own = [each for each in entries if each.backends and each.case and each.is_for(device.target)]
+        if not own:
+            pytest.skip("none is known of this build and backend")
+        for entry in own:
+            assert entry.pattern.fits(entry.case, device.run(entry.case)), entry.reason
+            assert (entry.is_for(cpu.target), cpu.run(entry.case).failure) == (False, None)
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "mamba2", "granitehybrid"])
