@@ -34,7 +34,7 @@ class WithoutASecondLook(Undeclared, LosesATokenInACopy):
 
 
 def off_by_a_little(is_off):
-    """As a key that has tipped into the next step would make it. `is_off` is given a batch and the context's options."""
+    """As a key that has tipped into the next step would make it. `is_off` is given a batch and the options."""
 
     class Tipping(EngineTarget):
         def open(self, model, options):

@@ -121,7 +121,7 @@ def test_heads_that_cannot_be_quantised_are_skipped(run):
 
 def test_a_target_that_is_made_by_hand_refuses_a_missing_device_too():
     target = type(kvcheck.load_target("llama.cpp"))(backend="abacus")
-    with pytest.raises(kvcheck.UsageError, match="unknown backend 'abacus'; here .* has cpu"):
+    with pytest.raises(kvcheck.UsageError, match=r"unknown backend 'abacus'; here .* has cpu"):
         kvcheck.run_case(target, Case("llama", (decode(4),)))
 
 
