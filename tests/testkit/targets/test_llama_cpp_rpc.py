@@ -1,19 +1,23 @@
 """Placing a cache on devices. These are two RPC servers, which need no GPU, and which kvcheck starts on loopback."""
 
+import contextlib
 import json
 import re
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
 import kvcheck
 from kvcheck import Case, ContextOptions, Decode, Feed, Load, Request, Save, SeqAdd, SeqCp, SeqRm, ServerOptions, Wait
+from kvcheck.findings.known import load_known
 from kvcheck.registry.choice import choose
 from kvcheck.workers.pool import Pool
 
 pytestmark = pytest.mark.needs("newest-llama.cpp")
 
+KNOWN = Path(__file__).parents[3] / "known/llama.cpp-newest.toml"
 OPS = Decode((Feed((0,), tuple(range(12))),)), SeqCp(0, 1), Save(1), SeqRm(1, 8), Load(2), SeqAdd(2, 3)
 TURNS = Request("a", tuple(range(9)), 3), Wait(), Request("b", (7,), 3, after="a"), Wait()
 PLACEMENTS = [
@@ -42,6 +46,25 @@ def test_so_does_the_servers(newest_llama_cpp, options, places):
     target = kvcheck.load_target("llama-server", lib=str(newest_llama_cpp), backend="rpc")
     outcome = kvcheck.run_case(target, Case("llama", TURNS, context=ServerOptions(**options)))
     assert (outcome.failure, outcome.served[1].reused, outcome.cache_on) == (None, 11, places)
+
+
+def test_the_servers_open_no_port_for_each_other(newest_llama_cpp):
+    """That one would not be on loopback alone."""
+    target, model = (
+        kvcheck.load_target("llama-server", lib=str(newest_llama_cpp), backend="rpc"),
+        kvcheck.tiny_model("llama"),
+    )
+    options = {name: values[0] for name, values in target.options(model).items()} | {"split_mode": "tensor"}
+    with contextlib.closing(target.start(model, options)) as server:
+        server.call("/completion", {"prompt": [1, 2], "n_predict": 2})
+        assert "Accepted client connection" in server.log()  # so the servers' words are in it
+        assert "communicator" not in server.log()
+
+
+def test_each_known_fault_of_rpc_fits_its_case(library):
+    entries = [each for each in load_known(KNOWN) if each.backends and each.is_for(library.target)]
+    assert entries
+    assert [each.reason for each in entries if not each.pattern.fits(each.case, library.run(each.case))] == []
 
 
 def test_a_device_that_computes_in_float32_is_held_to_that(library):

@@ -13,18 +13,19 @@ _ATTEMPTS = 3
 _PATIENCE = 30
 
 
-def start_servers(program: str, lifeline: int) -> list[str]:
+def start_servers(program: str, lifeline: int, stderr: int | None = None) -> list[str]:
     """Returns their addresses. They end when the other end of the pipe `lifeline` closes, however that comes."""
-    return [_start(program, lifeline) for _ in range(2)]
+    os.environ["GGML_RPC_NO_COMM"] = "1"  # else a split by tensor has one listen for the other, on every interface
+    return [_start(program, lifeline, stderr) for _ in range(2)]
 
 
-def _start(program: str, lifeline: int) -> str:
+def _start(program: str, lifeline: int, stderr: int | None) -> str:
     """The server takes no port 0, so another program may get in between our choice of a port and its use."""
     for _ in range(_ATTEMPTS):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             host, port = probe.getsockname()
         command = [program, "--host", host, "--port", str(port), "--threads", "1"]
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=stderr)
         guard = subprocess.Popen(["sh", "-c", f"read _; kill -9 {server.pid}"], stdin=lifeline)
         deadline = time.monotonic() + _PATIENCE
         while server.poll() is None and time.monotonic() < deadline:

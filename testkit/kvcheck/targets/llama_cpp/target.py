@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import re
+import subprocess
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -161,8 +162,9 @@ class LlamaCppTarget(FromABuild):
         if self._backend.switch:
             os.environ[self._backend.switch] = "1"
         library = Library(self.build, self._ffi)
-        if self._backend.is_rpc:  # this process never closes its end of the pipe
-            for address in start_servers(str(self._backend.rpc_server), os.pipe()[0]):
+        if self._backend.is_rpc:
+            # This process never closes its end of the pipe. The servers' chatter would bury its last words.
+            for address in start_servers(str(self._backend.rpc_server), os.pipe()[0], subprocess.DEVNULL):
                 library.add_rpc_server(address)
         return library
 
