@@ -14,6 +14,7 @@ from kvengine import _formats
 from kvengine._backends.base import HostArray
 from kvengine._errors import ModelError
 from kvengine._formats.contents import Contents
+from kvengine._formats.tokenizer_files import read_tokenizer
 from kvengine._graph.storage import Storage, allocate
 from kvengine._likeness import Likeness, choices, constants, likeness_of
 from kvengine._spec.architecture import Architecture
@@ -41,7 +42,7 @@ class Model:
         self.architecture = architecture
         self.hparams = hparams
         self.tokenizer = tokenizer
-        """Written by `save`. `load` leaves it None."""
+        """Written by `save`. `load` leaves it None, and `save` then reads that of the file."""
         self.path: Path | None = None
         """The file or folder that `load` read it from."""
         self.layers = tuple(every if layers is None else sorted(set(layers)))
@@ -76,7 +77,10 @@ class Model:
         """Write a GGUF file if `path` ends in .gguf, else a Hugging Face folder. It appears whole or not at all."""
         if len(self.layers) < self.hparams.n_layer:
             raise ModelError("a model that was loaded without some of its layers cannot be saved")
-        _formats.write(Path(path), self._contents(), dtype, self.tokenizer)
+        tokenizer = self.tokenizer
+        if tokenizer is None and self.path and self.path.exists():
+            tokenizer = read_tokenizer(self.path, self.n_vocab)
+        _formats.write(Path(path), self._contents(), dtype, tokenizer)
 
     def only(self, layers: Collection[int]) -> "Model":
         """This model without its other layers."""

@@ -24,8 +24,9 @@ from kvengine._blocks.state_space import LOG_RATE, CausalConv
 from kvengine._errors import ModelError, unknown
 from kvengine._formats.atomic import staged
 from kvengine._formats.gguf_header import GgufHeader, read_gguf_header
-from kvengine._formats.gguf_writer import gguf_writer
+from kvengine._formats.gguf_writer import DTYPES, gguf_writer
 from kvengine._formats.hf_config import read_hf_config
+from kvengine._formats.tensor_files import write_tensors
 from kvengine._formats.tokenizer_files import add_to_folder, add_to_gguf
 from kvengine._graph.builder import Graph, Tensor
 from kvengine._graph.node import TOKENS
@@ -38,12 +39,13 @@ from kvengine._spec.architecture import Architecture
 from kvengine._spec.hparams import Codec, Format, HParams, Source, amend, hparam, null_for_zero
 from kvengine._spec.memory import AttentionSpec, IndexerSpec, MemoryKind, MemorySpec, Rope, StateSpec, Window
 from kvengine._spec.registry import architectures, find_architecture, folded_name, register
-from kvengine._spec.tokenizer import Tokenizer
+from kvengine._spec.tokenizer import Tokenizer, byte_spellings
 from kvengine._spec.weights import Role, Transform, Weight
 
 __all__ = [
     "ALIGNMENT",
     "DELTA",
+    "DTYPES",
     "EXPERT_BY_EXPERT",
     "LOG_RATE",
     "MLP",
@@ -130,6 +132,7 @@ __all__ = [
     "amend",
     "architectures",
     "attention_among",
+    "byte_spellings",
     "bytes_needed",
     "dt_rank_under",
     "find_architecture",
@@ -152,4 +155,5 @@ __all__ = [
     "standard_parts",
     "to_backend",
     "unknown",
+    "write_tensors",
 ]

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     )
     from kvcheck.explain.sensitivity import sensitivity as sensitivity
     from kvcheck.findings.finding import Finding as Finding
+    from kvcheck.models.adapter import tiny_adapter as tiny_adapter
     from kvcheck.models.building import AnyModel as AnyModel
     from kvcheck.models.tiny import tiny_model as tiny_model
     from kvcheck.oracle.contract import Duty as Duty, Reason as Reason, Ruling as Ruling
@@ -102,6 +103,7 @@ _EXPORTS = {
     "kvcheck.errors": "CaseError Inconclusive Unsupported UsageError",
     "kvcheck.explain.sensitivity": "sensitivity",
     "kvcheck.findings.finding": "Finding",
+    "kvcheck.models.adapter": "tiny_adapter",
     "kvcheck.models.building": "AnyModel",
     "kvcheck.models.tiny": "tiny_model",
     "kvcheck.oracle.contract": "Duty Reason Ruling",

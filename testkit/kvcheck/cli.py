@@ -178,7 +178,14 @@ def make(
     like: Annotated[Path | None, Option(metavar="FILE", help="Shrink this config.json or GGUF header.")] = None,
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A hyperparameter.")] = None,
     seed: Annotated[int, Option(metavar="N", help="The same seed gives the same bytes.")] = 0,
-    dtype: Annotated[str, Option(metavar="TYPE", help="f32, f16, bf16 or q8_0.")] = "f32",
+    dtype: Annotated[
+        str, Option(metavar="TYPE", help="f32, f16, bf16, or a GGUF type such as q8_0 or q4_k_m.")
+    ] = "f32",
+    says: Annotated[str | None, Option(metavar="TEXT", help="Answer any prompt with this text, and end.")] = None,
+    vision: Annotated[bool, Option("--vision", help="Add an image encoder to gemma3.")] = False,
+    adapter: Annotated[bool, Option("--adapter", help="Write a LoRA adapter for the model, not the model.")] = False,
+    adapter_seed: Annotated[int | None, Option(metavar="N", help="The same, for another adapter than 0.")] = None,
+    keep_tokenizer: Annotated[bool, Option("--keep-tokenizer", help="Keep that of --like, and its template.")] = False,
     for_mlx_lm: Annotated[bool, Option("--for-mlx-lm", help="Lay the folder out as mlx-lm reads it.")] = False,
     lib: Lib = None,
 ) -> None:

@@ -1,6 +1,7 @@
 """The pytest plugin. It imports nothing heavy until a fixture is used."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,21 +40,58 @@ def tiny_model() -> Callable[..., "Model"]:
 def tiny_model_path(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
     """A factory: `tiny_model_path(arch, seed=0, format="gguf", dtype="f32", **hparams)` is a cached file's path.
 
-    With `format="hf"` it is a Hugging Face folder. Tests share it, so they must not change it.
+    With `format="hf"` it is a Hugging Face folder. It takes `says=`, `vision=True`, `adapter=` with True or a seed,
+    and `like=` with `keep_tokenizer=True`, as `kvcheck make` does. Tests share it, so they must not change it.
     """
-    paths: dict[tuple[Any, ...], Path] = {}
+    paths: dict[str, Path] = {}
 
-    def make(arch: str, seed: int = 0, *, format: str = "gguf", dtype: str = "f32", **hparams: Any) -> Path:
+    def make(
+        arch: str | None = None,
+        seed: int = 0,
+        *,
+        format: str = "gguf",
+        dtype: str = "f32",
+        says: str | None = None,
+        vision: bool = False,
+        adapter: bool | int = False,
+        keep_tokenizer: bool = False,
+        **hparams: Any,
+    ) -> Path:
         if format not in ("gguf", "hf"):
             raise kvcheck.UsageError(f"the format must be 'gguf' or 'hf', not {format!r}")
-        from kvcheck.models.building import build_model
+        from kvcheck.fixtures.fixture import Fixture
 
-        model = build_model(arch, {"seed": seed, **hparams})
-        key = (model.arch, repr(sorted(hparams.items())), seed, format, dtype)
-        if key not in paths:
-            path = tmp_path_factory.mktemp("tiny-model") / (f"{model.arch}.gguf" if format == "gguf" else model.arch)
-            model.save(path, dtype=dtype)
+        fixture = Fixture(
+            arch=arch,
+            settings=dict(sorted({"seed": seed, **hparams}.items())),
+            dtype=dtype,
+            says=says,
+            vision=vision,
+            adapter=(0 if adapter else None) if isinstance(adapter, bool) else adapter,
+            keep_tokenizer=keep_tokenizer,
+        )
+        if (key := f"{fixture} {format}") not in paths:
+            path = tmp_path_factory.mktemp("tiny-model") / f"{arch or 'model'}{'.gguf' if format == 'gguf' else ''}"
+            fixture.write(path)
             paths[key] = path
         return paths[key]
 
     return make
+
+
+@pytest.fixture
+def llama_server(tiny_model_path: Callable[..., Path], pytestconfig: pytest.Config) -> Iterator[Callable[..., str]]:
+    """A factory: `llama_server(arch="llama", *flags, **options)` starts llama-server, and returns its URL.
+
+    The options are those of `tiny_model_path`. A path may stand for `arch`. The server ends with the test.
+    """
+    from kvcheck.tiny_server import start_llama_server
+
+    with contextlib.ExitStack() as servers:
+
+        def start(arch: str | Path = "llama", *flags: object, **options: Any) -> str:
+            model = arch if isinstance(arch, Path) else tiny_model_path(arch, **options)
+            server = start_llama_server(model, [*map(str, flags)], pytestconfig.getoption("kvcheck_lib"))
+            return servers.enter_context(contextlib.closing(server)).url
+
+        yield start

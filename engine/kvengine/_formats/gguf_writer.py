@@ -7,12 +7,12 @@ from typing import Any
 
 from kvengine._errors import ModelError, unknown
 
-_DTYPES = ("f32", "f16", "bf16", "q8_0")
+DTYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
 
 
 def require_dtype(dtype: str) -> None:
-    if dtype not in _DTYPES:
-        raise ModelError(unknown("dtype", dtype, _DTYPES))
+    if dtype not in DTYPES:
+        raise ModelError(unknown("dtype", dtype, DTYPES))
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def gguf_writer(path: Path, arch: str, dtype: str) -> Iterator[Any]:
     require_dtype(dtype)
     writer = gguf.GGUFWriter(path, arch)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
-    if dtype == "q8_0":
+    if dtype.startswith("q"):
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     try:
         yield writer

@@ -9,9 +9,17 @@ class Tokenizer:
 
     tokens: tuple[str, ...]
     merges: tuple[str, ...]
-    n_ordinary: int
-    """The tokens from this id on are special."""
-    bos: int
-    eos: int
-    pad: int
+    special: frozenset[int]
+    bos: int | None
+    eos: int | None
+    pad: int | None
     chat_template: str
+    splitting: str = "gpt-2"
+    """llama.cpp's name for how a text is split before the merges."""
+    adds_bos: bool = False
+
+
+def byte_spellings() -> list[str]:
+    """A visible Latin-1 byte is spelled as itself, and the others, in order, from U+0100 on."""
+    hidden = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
+    return [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]

@@ -166,6 +166,7 @@ def recipe(arch: str, given: Mapping[str, Any], family: Mapping[str, Any] = FAMI
     metadata |= {**(EXPERTS if "moe" in arch else {}), **family}
     for names, trait in _TRAITS:
         metadata |= trait if arch in names.split() else {}
+    metadata["block_count"] += given.get("nextn_predict_layers", 0)  # it counts the layers that only draft tokens
     n_layer = given.get("block_count", metadata["block_count"])
     metadata = {
         key: (value * n_layer)[:n_layer] if isinstance(value, list) and not re.search(NOT_BY_LAYER, key) else value
