@@ -15,7 +15,12 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 pytest_plugins = ["pytester"]
 
-MODULES = {"transformers": ("transformers", "torch"), "mlx-lm": ("mlx_lm",), "cupy": ("cupy",)}
+MODULES = {
+    "transformers": ("transformers", "torch"),
+    "mlx-lm": ("mlx_lm",),
+    "cupy": ("cupy",),
+    "consumers": ("openai", "peft", "PIL", "sentencepiece"),
+}
 PROGRAMS = {"cc": "cc", "graphviz": "dot", "chromium": "chromium", "actionlint": "actionlint"}
 NEWEST = "newest-llama.cpp"
 GPU = "llama.cpp-gpu"

@@ -33,8 +33,8 @@ def logits_of(model):
     return Context(model).decode(Batch(TOKENS, [0] * len(TOKENS)))
 
 
-def best_logprob(url, **more):
-    reply = post(url, "/completion", prompt=TOKENS, n_predict=1, n_probs=1, temperature=0, cache_prompt=False, **more)
+def best_logprob(url, prompt=TOKENS, **more):
+    reply = post(url, "/completion", prompt=prompt, n_predict=1, n_probs=1, temperature=0, cache_prompt=False, **more)
     return reply["completion_probabilities"][0]["top_logprobs"][0]["logprob"]
 
 
@@ -108,7 +108,9 @@ def test_llama_server_returns_a_tool_call_and_takes_its_result(llama_server):
 
 @llama_cpp
 def test_llama_server_sets_reasoning_apart(llama_server):
-    message = post(llama_server(says="<think>Let me see.</think>Yes."), "/v1/chat/completions", messages=HI)["choices"][0]["message"]
+    message = post(llama_server(says="<think>Let me see.</think>Yes."), "/v1/chat/completions", messages=HI)["choices"][
+        0
+    ]["message"]
     assert (message["reasoning_content"], message["content"]) == ("Let me see.", "Yes.")
 
 
@@ -171,6 +173,13 @@ def test_llama_server_gives_the_logits_of_the_merged_model_at_each_scale(llama_s
         assert best_logprob(url, lora=[{"id": 0, "scale": scale}]) == expected_logprob(adapter.merged(scale))
 
 
+def image_part(png):
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"},
+    }
+
+
 def picture(colour):
     from PIL import Image
 
@@ -188,15 +197,18 @@ def test_llama_server_and_transformers_see_the_same_picture(llama_server, tiny_m
     processor, served, computed = AutoProcessor.from_pretrained(folder), [], []
     for colour in ("red", "blue"):
         picture(colour).save(png := io.BytesIO(), "png")
-        part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"}}
-        messages = [{"role": "user", "content": [part]}]
-        reply = post(url, "/v1/chat/completions", messages=messages, max_tokens=1, logprobs=True, temperature=0)
-        served.append(reply["choices"][0]["logprobs"]["content"][0]["logprob"])
+        marker = post(url, "/apply-template", messages=[{"role": "user", "content": [image_part(png)]}])["prompt"]
+        prompt = marker.replace("user\n", "user\n\n\n").replace(
+            "<|im_end|>", "\n\n<|im_end|>"
+        )  # as the processor has it
+        body = {"prompt_string": prompt, "multimodal_data": [base64.b64encode(png.getvalue()).decode()]}
+        served.append(best_logprob(url, prompt=body))
         messages = [{"role": "user", "content": [{"type": "image", "image": picture(colour)}]}]
-        inputs = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt")
+        inputs = processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
         computed.append(model(**inputs).logits[0, -1].log_softmax(-1).max().item())
-    print(served, computed)
-    assert abs(served[0] - served[1]) > 1e-2
+    assert served == pytest.approx(computed, abs=5e-3)
     assert abs(computed[0] - computed[1]) > 1e-2
 
 
@@ -222,7 +234,9 @@ def test_both_formats_of_the_reranker_give_the_same_scores(llama_server, tiny_mo
     inputs = AutoTokenizer.from_pretrained(folder)(["who purrs?"] * 2, documents, padding=True, return_tensors="pt")
     scores = AutoModelForSequenceClassification.from_pretrained(folder)(**inputs).logits[:, 0].tolist()
     results = post(llama_server("bert-reranker"), "/v1/rerank", query="who purrs?", documents=documents)["results"]
-    assert {each["index"]: each["relevance_score"] for each in results} == pytest.approx(dict(enumerate(scores)), abs=2e-3)
+    assert {each["index"]: each["relevance_score"] for each in results} == pytest.approx(
+        dict(enumerate(scores)), abs=2e-3
+    )
     assert abs(scores[0] - scores[1]) > 1e-2
 
 

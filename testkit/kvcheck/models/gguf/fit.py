@@ -39,7 +39,7 @@ class Fitter:
             return
         for _ in range(_MOST_ROUNDS):
             write_gguf(path, header, seed=0)
-            model = self._load(path)
+            model = self._load(path, with_drafts=any(".nextn." in name for name in header.tensors))
             asked = self._logged(r"loading tensor (\S+)")
             absent = [name for name in asked if name not in header.tensors and not _NEVER_NEEDED.search(name)]
             if not model:
@@ -53,9 +53,11 @@ class Fitter:
                 return
         raise ModelError(self._lib.first_error)
 
-    def _load(self, path: Path) -> Any:
+    def _load(self, path: Path, *, with_drafts: bool = False) -> Any:
         params = self._lib.llama_model_default_params()
         params.devices = self._no_devices = self._lib.ffi.new("void *[]", 1)
+        if with_drafts and hasattr(params, "load_mtp"):
+            params.load_mtp = True
         self._lib.errors.clear()
         self._lib.log = []
         return self._lib.llama_model_load_from_file(bytes(path), params)

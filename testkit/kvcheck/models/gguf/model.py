@@ -117,7 +117,12 @@ class TinyGgufModel(_GgufModel):
 
 
 def _draft(arch: str, given: Mapping[str, Any], family: Mapping[str, Any]) -> Header:
-    return Header(arch, recipe(arch, given, family), {"token_embd.weight": (0,)})
+    """llama.cpp takes the layers that draft tokens to be there only if their first tensor is."""
+    metadata = recipe(arch, given, family)
+    drafting = range(metadata["block_count"] - metadata.get("nextn_predict_layers", 0), metadata["block_count"])
+    return Header(
+        arch, metadata, dict.fromkeys(("token_embd.weight", *(f"blk.{i}.nextn.eh_proj.weight" for i in drafting)), (0,))
+    )
 
 
 @functools.cache
