@@ -38,9 +38,9 @@ ENGINES = {
     "vllm": Engine("0.26.0", ("vllm",)),
     "transformers": Engine(
         "5.5.0",
-        ("transformers", "transformers-batching", "kvcheck.targets.transformers.generate_target:GenerateTarget"),
+        ("transformers", "transformers-batching", "transformers-generate"),
     ),
-    "mlx-lm": Engine("0.31.1", ("mlx-lm", "mlx-lm-server", "kvcheck.targets.mlx_lm.generate_target:MlxGenerateTarget")),
+    "mlx-lm": Engine("0.31.1", ("mlx-lm", "mlx-lm-server", "mlx-lm-generate")),
     "llama-cpp": Engine("6191", ("llama.cpp", "llama-server")),
 }
 

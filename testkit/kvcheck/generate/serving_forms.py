@@ -110,6 +110,18 @@ def _fork_beside_another(talk: Conversation) -> None:
     talk.ask(talk.other(3 * capacity // 7), n=2, slot=1)
 
 
+def _abort_at_once(talk: Conversation) -> None:
+    talk.ops += [Abort(talk.send(talk.other())), Wait()]
+    talk.ask(talk.prompt)
+
+
+def _start_over(talk: Conversation) -> None:
+    first = talk.prompt
+    for _ in range(3):
+        talk.ask(talk.answered + talk.new(9), 3)
+    talk.ask(first)
+
+
 def _turn_over(talk: Conversation, *then: ServingOp) -> None:
     for _ in range(2):
         talk.ask(talk.other(talk.features.capacity), 1)
@@ -151,9 +163,11 @@ VARIANTS: Mapping[str, Form] = {
     "an erased slot": lambda talk: talk.come_back_after(lambda: talk.ops.append(EraseSlot(0)), slot=0),
     "an answer up to the end": lambda talk: talk.ask(talk.other(talk.features.capacity), 4),
     "a fork beside another": _fork_beside_another,
+    "the first turn again": _start_over,
 }
 WITH_TIERS: Mapping[str, Form] = {
     "a return after a turnover": lambda talk: talk.come_back_after(lambda: _turn_over(talk)),
     "a return after a turnover and a reset": lambda talk: talk.come_back_after(lambda: _turn_over(talk, Reset())),
+    "an abort before any step": _abort_at_once,
 }
 FORMS = {**MAIN_FORMS, **VARIANTS, **WITH_TIERS}

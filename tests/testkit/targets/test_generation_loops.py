@@ -9,10 +9,7 @@ import pytest
 import kvcheck
 from kvcheck import Case, Kind, Request, ServerOptions, Wait
 
-TRANSFORMERS, MLX = (
-    "kvcheck.targets.transformers.generate_target:GenerateTarget",
-    "kvcheck.targets.mlx_lm.generate_target:MlxGenerateTarget",
-)
+TRANSFORMERS, MLX = "transformers-generate", "mlx-lm-generate"
 NEEDS = {TRANSFORMERS: pytest.mark.needs("transformers"), MLX: pytest.mark.needs("mlx-lm")}
 FIRST = Request("a", (1, 2, 3, 1, 2), 4)
 TURNS = (FIRST, Wait(), Request("b", (7, 8), 3, after="a"))

@@ -130,12 +130,16 @@ class Caller(abc.ABC):
         for name, each in {"model": model, "draft": draft}.items():
             if each and not (folder / name).exists():
                 dialect.save(each, folder / name)
-        self.tolerance = (outcome.failure and outcome.failure.allowed) or 1e-3
+        failure = outcome.failure
+        self.tolerance = (failure and failure.allowed) or 1e-3
         client = Client(self)
         with contextlib.closing(self):
             try:
                 for op in (step.op for step in outcome.sent):
                     getattr(client, op.name)(**op.to_json())
+                if failure and failure.pos and failure.request and not failure.oracle:  # it was its own judge
+                    client.request("", client.answers[failure.request].text()[: failure.pos], cache=False)
+                    client.wait()
             except Exception as error:
                 if error is not self.program.raised:
                     raise

@@ -37,7 +37,8 @@ def without_a_cache(tokens, n):
     "n_held": '''\
 def n_held(cache):
     """After drafts, it holds the last token only if that was one of them."""
-    return max(getattr(layer, "offset", 0) for layer in cache[: len(model.layers)]) or None
+    parts = [part for layer in cache[: len(model.layers)] for part in getattr(layer, "caches", [layer])]
+    return max(getattr(part, "offset", 0) for part in parts) or None
 ''',
     "Ids": '''\
 class Ids:

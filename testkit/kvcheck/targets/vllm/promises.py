@@ -29,6 +29,8 @@ class Promises:
         options = self.options
         if not options["enable_prefix_caching"] or options["connector"] or options.get("transfer_fails_one_in"):
             return
+        if self.memory.states and "retention_blocks" not in options:  # such a release names no state that it keeps
+            return
         if self.memory.kind not in ("kv", "sparse"):
             yield Promise("it keeps the windows and states of a prompt's last whole block", self._last_block)
             return
