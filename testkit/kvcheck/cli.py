@@ -182,7 +182,7 @@ def make(
         str, Option(metavar="TYPE", help="f32, f16, bf16, or a GGUF type such as q8_0 or q4_k_m.")
     ] = "f32",
     says: Annotated[str | None, Option(metavar="TEXT", help="Answer any prompt with this text, and end.")] = None,
-    vision: Annotated[bool, Option("--vision", help="Add an image encoder to gemma3.")] = False,
+    vision: Annotated[bool, Option("--vision", help="Add an image encoder to gemma3 or qwen3vl.")] = False,
     adapter: Annotated[bool, Option("--adapter", help="Write a LoRA adapter for the model, not the model.")] = False,
     adapter_seed: Annotated[int | None, Option(metavar="N", help="The same, for another adapter than 0.")] = None,
     keep_tokenizer: Annotated[bool, Option("--keep-tokenizer", help="Keep that of --like, and its template.")] = False,

@@ -85,11 +85,15 @@ class Request(ServingOp):
 
     @classmethod
     def labels(cls) -> tuple[str, ...]:
-        return "forked request", "bare continuation"
+        return "forked request", "bare continuation", "uncached request", "adapted request", "request with an image"
 
     def label(self) -> str | None:
         """One with several completions, and one that adds nothing to an earlier completion."""
         return self.labels()[0] if self.n > 1 else None if self.prompt or self.drop else self.labels()[1]
+
+    def answers_to(self) -> set[str | None]:
+        has = (not self.cache, self.adapter is not None, bool(self.images))
+        return {self.label(), *itertools.compress(self.labels()[2:], has)}
 
     def makes(self) -> str:
         return f"request {self.id}"

@@ -100,7 +100,7 @@ def _require_nothing_from_before_a_reset(answer: Answer, events: Sequence[Event]
     most = 0
     for i, other in enumerate(events):
         if isinstance(other, Answer) and other is not answer and (i > resets[-1] or other.outlasted or other.aborted):
-            most = max(most, most_left_by(other, answer.query.prompt))
+            most = max(most, most_left_by(other, answer.query))
     if (answer.reused or 0) > most:
         message = f"request {answer.query.id} reused {answer.reused} tokens, and only {most} came after the reset"
         raise Failed(STALE_HIT, message, request=answer.query.id, allowed=most)

@@ -21,7 +21,7 @@ oracle = {failure.oracle}  # in float64, with no cache
 for index, tokens in enumerate(answer.completions):
     for i, token in enumerate(tokens):
         text = answer.text(index)[: len(answer.query.prompt) + i]
-        wanted = oracle.get(text) or uncached(text)
+        wanted = oracle.get(text) or uncached(text, answer.query)
         got = token.top or ([] if token.logprob is None else [token.logprob])
         error = max((abs(one - other) for one, other in zip(got, wanted)), default=0)
         assert error <= {failure.allowed:.2g}, f"token {{i + 1}} has logprobs {{got}}, and without a cache {{wanted}}"

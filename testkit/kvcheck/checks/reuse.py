@@ -1,4 +1,4 @@
-"""A request reuses no more than a true common prefix, and nothing across a salt."""
+"""A request reuses no more than a true common prefix, and nothing across a salt, an adapter or a picture."""
 
 from kvcheck.cases.outcome import Kind
 from kvcheck.checks.check import Check, Failed, Reply
@@ -55,5 +55,5 @@ def _longest_seen(reply: Reply) -> int:
     for other in reply.answers:
         same_key = (other.query.salt, other.query.adapter) == (query.salt, query.adapter)
         if same_key and (other is not reply.answer or query.n > 1):
-            lengths.append(most_left_by(other, query.prompt))
+            lengths.append(most_left_by(other, query))
     return min(max(lengths), len(query.prompt))

@@ -13,6 +13,9 @@ from kvcheck.ext.reproducer import Reproducer, attempts
 from kvcheck.ext.routes import ROUTES
 from kvcheck.ext.streams import ASCII_ONLY, Streams, listed_token
 from kvcheck.ext.transcript import RightRow, Transcript
+from kvcheck.fixtures.image_encoders import IMAGE_ENCODERS
+from kvcheck.fixtures.vision import Seeing
+from kvcheck.models.adapter import ADAPTERS, adapted
 from kvcheck.models.draft import draft_model
 from kvcheck.models.protocol import is_trained
 from kvcheck.models.served import ServedModel
@@ -28,7 +31,9 @@ from kvcheck.protocols.serving import Options
 from kvcheck.protocols.serving_setup import options_of
 
 __all__ = [
+    "ADAPTERS",
     "ASCII_ONLY",
+    "IMAGE_ENCODERS",
     "N_TOP",
     "ROUTES",
     "STOP",
@@ -49,6 +54,7 @@ __all__ = [
     "Promise",
     "Reproducer",
     "RightRow",
+    "Seeing",
     "ServedModel",
     "Shift",
     "Slot",
@@ -56,6 +62,7 @@ __all__ = [
     "Source",
     "Streams",
     "Transcript",
+    "adapted",
     "additions",
     "attempts",
     "batch_of",

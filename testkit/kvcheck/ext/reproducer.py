@@ -23,15 +23,15 @@ _QUOTABLE = (api_key, client, streams, launcher, routes, endpoint, fingerprints)
 """Each needs only Python, and those before it."""
 _ATTEMPTS = 30
 _UNCACHED = """\
-def first_logprobs(server, text):
+def first_logprobs(server, text, like):
     with contextlib.closing(server):
         client = Client(server)
-        client.request("", text, cache=False)
+        client.request("", text, cache=False, adapter=like.adapter, images=like.images)
         client.wait()
         return client.answers[""].completions[0][0].top
 
 
-def uncached(text):
+def uncached(text, like):
     return {}"""
 
 _AGAINST_ALL_LOGPROBS = """\
@@ -57,7 +57,9 @@ class Reproducer:
     setup: str = ""
     """Statements that come first."""
     uncached: str = ""
-    """An expression for the highest logprobs after `text`. By default, a fresh server is asked."""
+    """An expression for the highest logprobs after `text`, under the adapter and images of the query `like`.
+
+    By default, a fresh server is asked."""
     all_logprobs: str = ""
     """In its place, for a server that samples but lists no others: an expression for each token's, after `text`."""
     has_threads: bool = False
@@ -78,7 +80,9 @@ class Reproducer:
             f"import os\n\nos.environ.update({dict(self.environment)})" if self.environment else "",
             *(self._quoted(module) for module in modules),
             self.setup.strip(),
-            _UNCACHED.format(self.uncached or f"first_logprobs({self.start}, text)") if "uncached" in assertion else "",
+            _UNCACHED.format(self.uncached or f"first_logprobs({self.start}, text, like)")
+            if "uncached" in assertion
+            else "",
             f"def test_the_fault():\n{_indented(self._attempts(outcome, assertion, runs_by_itself=runs_by_itself))}",
             'if __name__ == "__main__":\n    test_the_fault()\n',
         ]

@@ -179,7 +179,7 @@ class Traffic:
         places, end, most = [], 0, self._features.image_size
         for _ in range(1 + setup.below(3)):
             start, length = end + setup.pick((0, 1, 2, 3, 4, 7, 8)), setup.pick((most, 1, 1 + setup.below(most)))
-            places.append((start, length))
+            places.append((start, length := max(length, self._features.least_image_size)))
             end = start + length
         return places
 

@@ -7,6 +7,7 @@ from typing import Any
 from kvcheck.cases.request_shortcuts import request_ids
 from kvcheck.cases.requests import Abort, EraseSlot, Request, Reset, RestoreSlot, SaveSlot, ServingOp, Wait
 from kvcheck.generate.prompts import Prompt
+from kvcheck.models.tokenizer import chat_tokens
 from kvcheck.protocols.serving import Features
 
 _ASCII = 127
@@ -122,6 +123,30 @@ def _start_over(talk: Conversation) -> None:
     talk.ask(first)
 
 
+def _under_each_adapter(talk: Conversation) -> None:
+    """The second has another scale. The last comes back after another prompt."""
+    prompt = talk.prompt
+    for adapter in ("p", "r", "q"):
+        talk.ask(prompt + talk.new(1), adapter=adapter)
+    talk.ask(talk.other(), adapter="q")
+    talk.ask(prompt + talk.new(1))
+
+
+def _with_each_picture(talk: Conversation) -> None:
+    prompt, size = talk.prompt + talk.new(9), talk.features.image_size or 1
+    for picture in (0, 0, 1):
+        talk.ask(prompt, images=((1, size, picture),))
+
+
+def _chat(talk: Conversation) -> None:
+    """Two turns, and then the second with another question."""
+    if talk.features.chats:
+        first = [("system", talk.new(20)), ("user", talk.new(9))]
+        for more in ([], [("assistant", talk.new(4)), ("user", talk.new(5))]):
+            talk.ask(Prompt(chat_tokens([*first, *more])))
+        talk.ask(Prompt(chat_tokens([*first, more[0], ("user", talk.new(6))])))
+
+
 def _turn_over(talk: Conversation, *then: ServingOp) -> None:
     for _ in range(2):
         talk.ask(talk.other(talk.features.capacity), 1)
@@ -151,8 +176,9 @@ VARIANTS: Mapping[str, Form] = {
     "a turn after an answer of one token": _after_one_token,
     "a salt": lambda talk: talk.ask(talk.prompt, salt="x"),
     "no cache": lambda talk: talk.ask(talk.prompt, cache=False),
-    "an adapter": lambda talk: talk.ask(talk.prompt, adapter="p"),
-    "an image": lambda talk: talk.ask(talk.prompt + talk.new(6), images=((1, talk.features.image_size or 1, 0),)),
+    "an adapter": _under_each_adapter,
+    "an image": _with_each_picture,
+    "a chat": _chat,
     "a gap": lambda talk: talk.ask(Prompt(talk.prompt.tokens[1:]) + talk.new(1)),
     "a long answer": lambda talk: talk.ask(talk.other(2), 9),
     "several completions": lambda talk: talk.ask(talk.prompt, 9, n=min(talk.features.n_slots, 3)),

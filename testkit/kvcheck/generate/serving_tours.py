@@ -55,7 +55,7 @@ def lay_out_serving(target: ServingTarget, tour: Tour) -> Layout:
         (talk.prompt, talk.answered), n_ops = start, len(talk.ops)
         for name in leg:
             FORMS[name](talk)
-        if any(map(features.objection, talk.ops[n_ops:])):
+        if len(talk.ops) == n_ops or any(map(features.objection, talk.ops[n_ops:])):
             del talk.ops[n_ops:]
         else:
             ends.append((leg, len(talk.ops)))

@@ -1,5 +1,6 @@
 """A LoRA adapter for a tiny model."""
 
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -89,3 +90,15 @@ def _is_a_module(weight: Weight, model: Model) -> bool:
     stored = weight.transform.to_hf(values)
     is_alone = weight.hf is None or sum(other.hf == weight.hf for other in model.declarations) == 1
     return is_alone and not weight.unused and (np.array_equal(stored, values) or np.array_equal(stored.T, values))
+
+
+ADAPTERS = {"p": (0, 1.0), "q": (1, 1.0), "r": (0, 0.5)}
+"""What a request means by each name: the seed of a `tiny_adapter`, and its scale."""
+
+
+@functools.lru_cache(maxsize=16)
+def adapted(model: Model, name: str | None) -> Model:
+    if name is None:
+        return model
+    seed, scale = ADAPTERS[name]
+    return tiny_adapter(model, seed).merged(scale)

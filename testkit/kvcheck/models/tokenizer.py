@@ -1,6 +1,8 @@
 """The tokenizer of a tiny model: one token a byte, and ChatML."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from importlib import resources
 
 from kvengine.ext import HostArray, Tokenizer, byte_spellings
@@ -27,6 +29,13 @@ def tiny_tokenizer(n_vocab: int, pieces: tuple[str, ...] = (), marks: tuple[str,
     return Tokenizer(
         tokens, (f"{unused} {unused}",), special, bos=first, eos=first + 2, pad=first, chat_template=template
     )
+
+
+def chat_tokens(messages: Sequence[tuple[str, Sequence[int]]]) -> tuple[int, ...]:
+    """What the template makes of these roles and contents, for a model with no pieces."""
+    start, end = (256 + 1 + _SPECIAL.index(mark) for mark in ("<|im_start|>", "<|im_end|>"))
+    turns = [(start, *f"{role}\n".encode(), *content, end, ord("\n")) for role, content in messages]
+    return (*itertools.chain(*turns), start, *b"assistant\n")
 
 
 def favour_ascii(head: HostArray) -> HostArray:

@@ -76,13 +76,21 @@ def is_plain(answer: Answer) -> bool:
     return is_whole and not answer.alongside and not answer.outlasted and query.n == 1
 
 
-def most_left_by(answer: Answer, prompt: tuple[int, ...]) -> int:
-    """The longest prefix of the prompt that the server may have computed for an answer. It may be ahead of its news."""
-    lengths = []
+def most_left_by(answer: Answer, query: Query) -> int:
+    """The longest prefix of a prompt that the server may have computed for an answer. It may be ahead of its news."""
+    lengths, prompt = [], _with_pictures(query.prompt, query)
     for text in map(answer.text, range(answer.query.n)):
-        common = common_length(text, prompt)
+        common = common_length(_with_pictures(text, answer.query), prompt)
         lengths.append(answer.query.length if common == len(text) else common)
     return max(lengths)
+
+
+def _with_pictures(text: tuple[int, ...], query: Query) -> list[int]:
+    """With negative numbers for what an image stands in for. All images may begin with the same mark."""
+    seen = list(text)
+    for start, length, picture in query.images:
+        seen[start : start + length] = [-1] + [-2 - picture] * (length - 1)
+    return seen
 
 
 def sources(query: Query, past: Sequence[Event]) -> Iterator[Source]:

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.requests import Action, Request
+from kvcheck.models.adapter import ADAPTERS
 from kvcheck.models.protocol import AnyModel
 from kvcheck.oracle.tolerance import Arithmetic
 from kvcheck.protocols.client import Server
@@ -54,6 +55,15 @@ class Features:
     """Whether it computes with kvengine's own graphs, so that no difference can be put down to the model."""
     image_size: int = 0
     """The most tokens that an image may take."""
+    least_image_size: int = 1
+    applies_adapters: bool = False
+    """Whether a request's adapter is one of `ext.ADAPTERS`, which the oracle then applies too."""
+    switches: Mapping[str, str] = field(default_factory=dict)
+    """For fields that it takes only under an option: that option, which a case with such a field has on by default."""
+    chats: bool = False
+    """Whether it sends a prompt that is a chat in ChatML as messages, through its template."""
+    approximate: str = ""
+    """Why its logits are not exact by design, if they are not, once a request reuses tokens or its context shifts."""
     untried: Sequence[str] = ()
     """What the server lacks, or the adapter never uses. Reports name them."""
     as_worker: bool = False
@@ -66,8 +76,10 @@ class Features:
         if isinstance(op, Request):
             if lacking := [name for name in op.extras() if name not in self.fields]:
                 return f"the server takes no {lacking[0]}"
-            if any(length > self.image_size for _, length, _ in op.images):
-                return f"the server takes images of at most {self.image_size} tokens"
+            if any(not self.least_image_size <= length <= self.image_size for _, length, _ in op.images):
+                return f"the server takes images of {self.least_image_size} to {self.image_size} tokens"
+            if self.applies_adapters and op.adapter not in (None, *ADAPTERS):
+                return f"the server has only the adapters {', '.join(ADAPTERS)}"
         if max([op.n - 1 if isinstance(op, Request) else 0, *op.ids()]) >= self.n_slots:
             return f"the server has only {self.n_slots} slots"
         return None

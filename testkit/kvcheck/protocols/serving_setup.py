@@ -6,6 +6,7 @@ from typing import Any
 
 from kvcheck.cases.cache_types import CACHE_TYPES
 from kvcheck.cases.case import PATH_SETTINGS, Case, ServerOptions
+from kvcheck.cases.requests import Request
 from kvcheck.errors import Unsupported, UsageError
 from kvcheck.protocols.serving import Options, ServingTarget
 from kvcheck.protocols.setup import sizes_to_take, suited
@@ -13,6 +14,7 @@ from kvengine import MemoryOptions
 from kvengine.ext import unknown
 
 _TYPES = {"cache_type": CACHE_TYPES, "cache_type_v": (None, *CACHE_TYPES)}
+_SWITCHED = {"adapter", "images"}
 _LIMITS = {
     **MemoryOptions.LIMITS,
     "n_batch": MemoryOptions.LIMITS["n_ctx"],
@@ -46,7 +48,11 @@ def options_of(target: ServingTarget, case: Case) -> Options:
         if name not in menu:
             raise Unsupported(unknown(f"{target.name} option", name, menu))
         _check(name, value, _TYPES.get(name, menu[name]))
-    return {name: values[0] for name, values in menu.items()} | given
+    options = {name: values[0] for name, values in menu.items()} | given
+    if fields := {name for op in case.ops if isinstance(op, Request) for name in op.extras()} & _SWITCHED:
+        switches = target.features(case.build_model(), options).switches
+        options |= {switches[name]: True for name in fields & switches.keys()} | given
+    return options
 
 
 def _check(name: str, value: Any, drawn: Sequence[Any]) -> None:
@@ -56,7 +62,7 @@ def _check(name: str, value: Any, drawn: Sequence[Any]) -> None:
     if sorts == {type(None)} or (value is None and None in drawn):
         return
     if str in sorts and value not in drawn:
-        raise UsageError(unknown(name, value, filter(None, drawn)))
+        raise UsageError(unknown(name, value, ["null" if each is None else each for each in dict.fromkeys(drawn)]))
     if bool in sorts and type(value) is not bool:
         raise UsageError(f"{name} must be true or false, not {value!r}")
     if sorts & {int, float} and (type(value) not in sorts & {float} | {int} or not least <= value <= most):

@@ -1,15 +1,18 @@
 """Who says what a server's logprobs should be: the exact oracle, or else the server itself without its cache."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
 
 from kvcheck.cases.case import Case, ContextOptions
+from kvcheck.cases.requests import Request
 from kvcheck.checks.check import ComparedToken, Distance
 from kvcheck.checks.logits import NEAR_TIE, NO_LOGPROB
 from kvcheck.errors import Unsupported
+from kvcheck.models.adapter import adapted
 from kvcheck.models.protocol import AnyModel, is_trained
 from kvcheck.oracle.choice import exact_model
 from kvcheck.oracle.history import History, Record, Sequence
@@ -93,6 +96,16 @@ class ExactJudge(_Rounding):
         return jitter
 
 
+class _ByAdapter:
+    disturbs = False
+
+    def __init__(self, model: Model, features: Features, noise: Callable[[], float]) -> None:
+        self._judge = functools.cache(lambda name: ExactJudge(adapted(model, name), features, noise))
+
+    def compare(self, answer: Answer, index: int) -> Iterator[ComparedToken]:
+        return self._judge(answer.query.adapter).compare(answer, index)
+
+
 class UncachedJudge(_Rounding):
     """Each token costs a request, so it takes the first and the last."""
 
@@ -116,7 +129,7 @@ class UncachedJudge(_Rounding):
     def _distance(self, answer: Answer, index: int, i: int) -> Distance:
         id = f"{answer.query.id}.{index}.{i}"
         text = self._features.visible(answer.text(index)[: len(answer.query.prompt) + i])
-        self._client.request(id, text, cache=False)
+        self._client.request(id, text, cache=False, adapter=answer.query.adapter, images=answer.query.images)
         self._client.wait()
         again = self._client.answers[id]
         if again.reused:
@@ -145,4 +158,7 @@ def judge_for(case: Case, features: Features, client: Client, noise: Callable[[]
     if features.as_worker:
         return None
     exact = exact_model(case)
-    return ExactJudge(exact, features, noise) if exact else UncachedJudge(case.build_model(), features, noise, client)
+    has_images = "images" in features.fields and any(isinstance(op, Request) and op.images for op in case.ops)
+    if exact is None or has_images:  # the oracle has no image encoder
+        return UncachedJudge(case.build_model(), features, noise, client)
+    return (_ByAdapter if features.applies_adapters else ExactJudge)(exact, features, noise)

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,11 @@ from kvcheck.cases.control import UNSEEN
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.outcome import Cause, Extremes, Failure, Outcome, Served, Status, Tally
 from kvcheck.cases.requests import Action, Request, ServingOp, Wait
-from kvcheck.checks.check import ComparedToken, Failed, Reply
+from kvcheck.checks.check import ComparedToken, Distance, Failed, Reply
 from kvcheck.checks.logits import WRONG_LOGITS
 from kvcheck.errors import CaseError, Unsupported, UsageError
 from kvcheck.explain.answers import explain_token
+from kvcheck.models.adapter import adapted
 from kvcheck.oracle.choice import exact_model
 from kvcheck.oracle.tolerance import TRAINED
 from kvcheck.protocols.client import PATIENCE, READS, Answer, Client, Declined
@@ -246,7 +247,7 @@ class ServingTrial(Trial):
         if answer.query.novel:  # a failure on a random text could not be replayed
             return
         for index in range(answer.query.n):
-            for token in self._judge.compare(answer, index) if self._judge else ():
+            for token in self._compared(answer, index):
                 self.tally += tally_of([distance := token.distance.eased(self.case.leniency)])
                 if not distance.is_wrong:
                     self.worst_error = max(self.worst_error, distance.error)
@@ -269,16 +270,23 @@ class ServingTrial(Trial):
         )
         self.tally += Tally(extremes=far)
 
+    def _compared(self, answer: Answer, index: int) -> Iterable[ComparedToken]:
+        text, why = answer.text(index), self._features.approximate
+        if why and (answer.reused != 0 or self._features.visible(text) != text):
+            return [ComparedToken(i, Distance(obstacle=why)) for i in range(len(answer.completions[index]))]
+        return self._judge.compare(answer, index) if self._judge else ()
+
     def _explained(self, failure: Failure, answer: Answer, index: int, token: ComparedToken) -> Failure:
         text = answer.text(index)[: failure.pos]
         if self._features.visible(text) != text:
             words = f"The context of request {answer.query.id} had been shifted."
             return replace(failure, cause=Cause.UNEXPLAINED, explanation=words)
-        if self._exact is None:
+        if self._exact is None or (self._judge and self._judge.disturbs):
             return failure
+        model = adapted(self._exact, answer.query.adapter if self._features.applies_adapters else None)
         within = min(token.distance.tolerance, token.distance.error / 4)
         with aside(self.watch):
-            cause, words, leaks = explain_token(self._exact, self._answers.values(), answer, index, token.i, within)
+            cause, words, leaks = explain_token(model, self._answers.values(), answer, index, token.i, within)
         return replace(failure, cause=cause, explanation=words, leaks=leaks)
 
 

@@ -10,6 +10,7 @@ from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Occasion, Outcome, Status
 from kvcheck.checks.returns import HANG
 from kvcheck.checks.window import WRONG_WINDOW, WindowEdge
+from kvcheck.cases.requests import Request
 from kvcheck.errors import UsageError
 from kvcheck.findings.known import Known, covers
 from kvcheck.generate.recipe import Recipe
@@ -161,7 +162,8 @@ class Search:
 def replay_into(
     result: Result, pool: Pool, case: Case, known: Sequence[Known], baseline: Pool | None = None
 ) -> Outcome:
-    recipe = Recipe(case.arch, case.model, self_replay=case.self_replay)
+    has_images = any(isinstance(op, Request) and op.images for op in case.ops)
+    recipe = Recipe(case.arch, case.model, self_replay=case.self_replay or has_images)
     return Search(pool, recipe, SearchOptions(), known, baseline=baseline, result=result).replay(case)
 
 

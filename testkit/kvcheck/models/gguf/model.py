@@ -34,6 +34,7 @@ class _GgufModel:
             observed = observed or presumed(header)
             self.memory_spec = memory_of(header, observed)
             self.options = needed_options(header, observed)
+        self.n_draft_layers = header.metadata.get("nextn_predict_layers", 0)
         self.memory_classes = frozenset(observed.classes)
         self.sees_past_window = "kv_cache_dsv4" in observed.classes or set(observed.windowed) != set(observed.attention)
         self.thresholds = {}

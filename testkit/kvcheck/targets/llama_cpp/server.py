@@ -12,6 +12,7 @@ from typing import Any
 
 from kvcheck import Declined, Query, Token, Update
 from kvcheck.ext import ASCII_ONLY, N_TOP, Launched, Streams, listed_token
+from kvcheck.targets.llama_cpp.server_prompts import messages_of, with_images
 
 _LOGGED = {
     "evictions": r"purging slot|removing oldest entry|erasing old context checkpoint|saving prompt with length",
@@ -20,8 +21,20 @@ _LOGGED = {
 
 
 class LlamaServer:
-    def __init__(self, program: str, model: str, flags: str, *, ascii_only: bool, cwd: Path | None = None) -> None:
-        """`program` is a command, as a shell would split it."""
+    def __init__(
+        self,
+        program: str,
+        model: str,
+        flags: str,
+        *,
+        ascii_only: bool,
+        adapters: Mapping[str, tuple[int, float]] | None = None,
+        chats: bool = False,
+        cwd: Path | None = None,
+    ) -> None:
+        """`program` is a command, as a shell would split it. `adapters` has the id and the scale of each."""
+        self._adapters, self._chats = adapters or {}, chats
+        self._answered: list[Update] = []
         self._fixed = fixed_fields(ascii_only=ascii_only)
         self._folder = tempfile.TemporaryDirectory()
         self._counts: Counter[str] = Counter()
@@ -39,11 +52,31 @@ class LlamaServer:
         self._streams = Streams(self.url, self._parse)
 
     def send(self, query: Query) -> None:
-        body = {"prompt": query.prompt, **fields_of(query)}
+        body = fields_of(query) | self._fixed
+        if self._adapters:
+            chosen = dict([self._adapters[query.adapter]] if query.adapter else [])
+            body["lora"] = [{"id": id, "scale": chosen.get(id, 0)} for id in sorted(dict(self._adapters.values()))]
+        if self._chats and query.n == 1 and not query.images and (messages := messages_of(query.prompt)):
+            self._chat(query, body | {"messages": messages, "stream": False, "logprobs": True, "top_logprobs": N_TOP})
+            return
+        marker = query.images and self.call("/props").get("media_marker", "<__media__>")
+        body["prompt"] = with_images(query, marker) if marker else query.prompt
         with self._process.watched():
-            self._streams.open(query.id, "/completion", body | self._fixed, query.n)
+            self._streams.open(query.id, "/completion", body, query.n)
+
+    def _chat(self, query: Query, body: dict[str, Any]) -> None:
+        """Not as a stream, which leaves out the tokens that add no text."""
+        reply = self.call("/v1/chat/completions", body)
+        if "error" in reply:
+            self._answered.append(Update(query.id, refusal=str(reply["error"])))
+        else:
+            tokens = [*map(listed_token, reply["choices"][0]["logprobs"]["content"])]
+            reused = reply["usage"]["prompt_tokens"] - reply["timings"]["prompt_n"]
+            self._answered.append(Update(query.id, tokens, reused=reused, ended=True))
 
     def step(self) -> list[Update]:
+        if self._answered:
+            return [self._answered.pop(0)]
         with self._process.watched():
             return [self._with_refusal(update) for update in self._streams.step()]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kvcheck import AnyModel
-from kvcheck.ext import Options, is_trained
+from kvcheck.ext import IMAGE_ENCODERS, Options, is_trained
 from kvcheck.ext.llama_cpp import FINE
 from kvcheck.targets.llama_cpp.backend import PLACING, Placement
 from kvcheck.targets.llama_cpp.cache_types import flashes, type_menu, types_of
@@ -24,15 +24,29 @@ _SPELLINGS = {
     "context_shift": ("--context-shift", "--no-context-shift"),
 }
 """The other options are named after their flags."""
-_WRITTEN_APART = ("cache_type", "cache_type_v", "flash_attn", "context_shift", "draft", *PLACING)
-_ALWAYS = {"--threads": 1, "--threads-http": 16, "--fit": "off", "--warmup": False, "--webui": False, "--jinja": False}
+_WRITTEN_APART = (
+    "cache_type",
+    "cache_type_v",
+    "flash_attn",
+    "context_shift",
+    "draft",
+    "lora",
+    "mmproj",
+    "jinja",
+    *PLACING,
+)
+_ALWAYS = {"--threads": 1, "--threads-http": 16, "--fit": "off", "--warmup": False, "--webui": False}
 _DRAFTS: Mapping[str | None, Mapping[str, Any]] = {
     None: {},
+    "mtp": {"--draft-p-min": 0, "-ctkd": "f32", "-ctvd": "f32"},
     "model": {"-md": "draft.gguf", "--draft-p-min": 0, "-td": 1, "-ctkd": "f32", "-ctvd": "f32"},
     "ngram": {f"--spec-ngram{kind}-size-{which}": n for kind in ("-simple", "") for which, n in (("n", 2), ("m", 3))},
 }
 """Of these and of `_ALWAYS`, a build gets the flags that it has."""
-_SPEC_TYPES = {"model": "draft-simple", "ngram": "ngram-simple"}
+_SPEC_TYPES = {"model": "draft-simple", "ngram": "ngram-simple", "mtp": "draft-mtp"}
+_USUAL_VOCABULARY = 288
+"""With room for the tokens of chats and images."""
+ADAPTER_FILES = ("adapter-0.gguf", "adapter-1.gguf")
 
 
 def all_options(help: Help, model: AnyModel) -> Mapping[str, Sequence[Any]]:
@@ -41,6 +55,8 @@ def all_options(help: Help, model: AnyModel) -> Mapping[str, Sequence[Any]]:
     lossy = bool(spec.windows or spec.states)
     ngram_drafts = ("ngram",) if help.spelling(*_DRAFTS["ngram"]) else ()
     model_drafts = ("model", "model") if isinstance(model, Model) else ()
+    has_head = getattr(model, "n_draft_layers", 0) and help.says("--spec-type", f"({_SPEC_TYPES['mtp']})")
+    is_tiny = isinstance(model, Model) and not is_trained(model) and model.n_vocab >= _USUAL_VOCABULARY
     return {
         "n_seq_max": (None, 1, 1, 2, 2, 3),
         "kv_unified": (None, None, True, False),
@@ -53,15 +69,18 @@ def all_options(help: Help, model: AnyModel) -> Mapping[str, Sequence[Any]]:
         "cont_batching": (None, None, None, False),
         **_types(help, model),
         "flash_attn": (False,) * 9 + (True,),
-        "draft": (None, None, None, None, None, *ngram_drafts, *model_drafts),
+        "draft": (None, None, None, None, None, *ngram_drafts, *model_drafts, *["mtp"] * (4 if has_head else 0)),
         "n_draft": (3, 1, 6),
         "ctx_checkpoints": (None, None, None, 0, 1, 2) if lossy else (None,),
         "swa_full": (None, None, None, True) if spec.windows else (None,),
-        "cache_reuse": (None, 1, 2, 4) if exact else (None,),
-        "context_shift": (None, True) if exact else (None,),
+        "cache_reuse": (None, 1, 2, 4) if exact else (None,) * 11 + (1,),  # where their logits cannot be judged
+        "context_shift": (None, True) if exact else (None,) * 11 + (True,),
         "checkpoint_every_n_tokens": (None, 8, 32) if lossy else (None,),
         "checkpoint_min_step": (None, 8, 32) if lossy else (None,),
         "kv_unified_per_slot": (None, None, 48, 128),
+        "lora": (False, False, False, True) if is_tiny else (False,),
+        "mmproj": (False, False, False, True) if is_tiny and model.arch in IMAGE_ENCODERS else (False,),
+        "jinja": (False, False, False, True) if is_tiny else (False,),
     }
 
 
@@ -109,7 +128,18 @@ def flags(help: Help, options: Options, placement: Placement) -> list[str]:
         values |= {"--n-gpu-layers": placement.n_gpu_layers, "--split-mode": placement.split_mode}
         values["--tensor-split"] = ",".join(map(str, placement.tensor_split)) or None
         values["--kv-offload"] = False if options["kv_offload"] is False else None
-    return [word for flag, value in values.items() for word in _words(help, flag, value)]
+    values["--jinja"] = bool(options.get("jinja"))
+    if options.get("mmproj"):
+        values |= {"--mmproj": "mmproj-seeing.gguf", "--image-min-tokens": 1, "--image-max-tokens": 16}
+        values["--mmproj-offload"] = False
+    words = [word for flag, value in values.items() for word in _words(help, flag, value)]
+    return words + _adapter_flags(help) if options.get("lora") else words
+
+
+def _adapter_flags(help: Help) -> list[str]:
+    """Each request names its own."""
+    lists = [",".join(ADAPTER_FILES)] if help.says("--lora", "(comma)") else ADAPTER_FILES
+    return [word for each in lists for word in ("--lora", each)]
 
 
 def _words(help: Help, flag: str, value: Any) -> Iterator[str]:

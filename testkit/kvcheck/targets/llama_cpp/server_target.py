@@ -10,14 +10,31 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvcheck import AnyModel, Case, Died, Features, Outcome, Unsupported, UsageError, tiny_model
-from kvcheck.ext import Options, Reproducer, draft_model, is_trained, options_of, write_text
+from kvcheck import AnyModel, Case, Died, Features, Outcome, Unsupported, UsageError, tiny_adapter, tiny_model
+from kvcheck.ext import (
+    ADAPTERS,
+    IMAGE_ENCODERS,
+    Options,
+    Reproducer,
+    Seeing,
+    draft_model,
+    is_trained,
+    options_of,
+    write_text,
+)
 from kvcheck.ext.llama_cpp import coarser
-from kvcheck.targets.llama_cpp import rpc, server
+from kvcheck.targets.llama_cpp import rpc, server, server_prompts
 from kvcheck.targets.llama_cpp.backend import PLACING, Placement
 from kvcheck.targets.llama_cpp.cache_types import require_types, types_of
 from kvcheck.targets.llama_cpp.server_help import Help, help_of, not_started
-from kvcheck.targets.llama_cpp.server_options import flags, lacking, option_menu, shifts_exactly, types_in
+from kvcheck.targets.llama_cpp.server_options import (
+    ADAPTER_FILES,
+    flags,
+    lacking,
+    option_menu,
+    shifts_exactly,
+    types_in,
+)
 from kvcheck.targets.llama_cpp.server_promises import LEVERS, Promises
 from kvcheck.targets.llama_cpp.server_slots import forks, slots_of
 from kvcheck.targets.llama_cpp.short_program import fits_a_short_program, short_program
@@ -28,6 +45,8 @@ _CELLS = 256
 """llama.cpp rounds each cache up to a multiple of this."""
 _MOST_SLOTS = 16
 """It is started with so many threads for requests."""
+_SWITCHES = {"adapter": "lora", "images": "mmproj"}
+_APPROXIMATE = "cache_reuse and context_shift are approximate, except on one attention layer"
 _REFUSAL = r"(?:error loading model|llama_init_from_model): (.*(?:not implemented|not support|requires).*)"
 
 
@@ -70,17 +89,33 @@ class LlamaServerTarget(FromABuild):
         n_ubatch = options["n_ubatch"] or 512
         # Checkpoints are taken a micro-batch and 4 tokens before a prompt's end; in older builds, only past 64 tokens.
         checkpoints = (n_ubatch + 4, 64, 64) if model.memory_spec.kind not in ("kv", "sparse") else ()
+        shifts = bool(options["cache_reuse"] or options["context_shift"])
+        switches = {field: name for field, name in _SWITCHES.items() if True in self.options(model).get(name, ())}
+        switched_on = [field for field, name in switches.items() if options[name]]
+        image_sizes = IMAGE_ENCODERS[model.arch].n_tokens if "images" in switches else range(1)
         return Features(
             capacity=capacity,
             pool=-(-options["n_ctx"] // _CELLS) * _CELLS if slots.are_unified else None,
-            fields=("seed", "slot", "cache", *(["n"] if forks(self._program, options["n_seq_max"]) else [])),
+            fields=(
+                "seed",
+                "slot",
+                "cache",
+                *switched_on,
+                *(["n"] if forks(self._program, options["n_seq_max"]) else []),
+            ),
             actions=("save_slot", "restore_slot", "erase_slot"),
             n_slots=slots.count,
             edges=[edge for edge in (n_ubatch, *checkpoints, options["n_batch"] or 2048) if edge < capacity],
             events=("hits", "evictions", "restores", "rejected drafts"),
-            promises=[*Promises(model, options, self._help)],
+            promises=[] if switched_on else [*Promises(model, options, self._help)],
             levers={name: values for name, values in LEVERS.items() if len(self.options(model).get(name, ())) > 1},
-            shifts=bool(options["cache_reuse"] or options["context_shift"]),
+            shifts=shifts,
+            approximate=_APPROXIMATE if shifts and not shifts_exactly(model) else "",
+            switches=switches,
+            applies_adapters=True,
+            least_image_size=image_sizes[0],
+            image_size=image_sizes[-1],
+            chats=bool(options.get("jinja")),
             visible=functools.partial(server.after_shifts, n_ctx=capacity) if options["context_shift"] else tuple,
             cache_type=coarser(*types_of(options)),
             arithmetic=self._arithmetic(model, options),
@@ -93,8 +128,6 @@ class LlamaServerTarget(FromABuild):
         )
 
     def start(self, model: AnyModel, options: Options) -> server.LlamaServer:
-        if (options["cache_reuse"] or options["context_shift"]) and not shifts_exactly(model):
-            raise Unsupported("cache_reuse and context_shift are approximate, except on one attention layer")
         require_types(model, options, types_in(self._help))
         folder = Path(_folder_for(model).name)
         _save(model, options, folder)
@@ -126,10 +159,11 @@ class LlamaServerTarget(FromABuild):
         model, options = case.build_model(), options_of(self, case)
         _save(model, options, folder)
         plain = {**self._defaults(model), "n_seq_max": 1, "n_ctx": 2 * options["n_ctx"]}
+        plain |= {name: options[name] for name in _SWITCHES.values() if name in options}
         own, plainly = self._arguments(model, options), self._arguments(model, plain)
         shifts_at = self.features(model, options).capacity if options["context_shift"] else 0
         title = f"Written for llama-server {self.version}, which it takes from $LLAMA_SERVER."
-        if fits_a_short_program(outcome):
+        if fits_a_short_program(outcome) and not any(map(options.get, ("lora", "mmproj", "jinja"))):
             text = short_program(
                 outcome,
                 title=f"{title} It fails if the fault shows.",
@@ -144,10 +178,10 @@ class LlamaServerTarget(FromABuild):
             seen = f"after_shifts(text, {shifts_at})" if shifts_at else "text"
             Reproducer(
                 title=title,
-                modules=(server,),
+                modules=(server_prompts, server),
                 setup='program = os.environ.get("LLAMA_SERVER", "llama-server")',
                 start=f"LlamaServer(program, **{own})",
-                uncached=f"first_logprobs(LlamaServer(program, **{plainly}), {seen})",
+                uncached=f"first_logprobs(LlamaServer(program, **{plainly}), {seen}, like)",
             ).write(outcome, folder)
         program = shlex.join(self._backend.reproducers_command(str(self._program), folder))
         return f"LLAMA_SERVER={shlex.quote(program)} python reproduce.py"
@@ -159,9 +193,11 @@ class LlamaServerTarget(FromABuild):
     def _arguments(self, model: AnyModel, options: Options) -> dict[str, Any]:
         """A tiny model's weights hold it to ASCII."""
         return {
-            "model": _file_of(model) or "model.gguf",
+            "model": "seeing.gguf" if options.get("mmproj") else _file_of(model) or "model.gguf",
             "flags": " ".join(flags(self._help, options, self._backend.placement(model, options))),
             "ascii_only": is_trained(model) or not isinstance(model, Model),
+            **({"adapters": ADAPTERS} if options.get("lora") else {}),
+            **({"chats": True} if options.get("jinja") else {}),
         }
 
     def _defaults(self, model: AnyModel) -> Options:
@@ -183,3 +219,10 @@ def _save(model: AnyModel, options: Options, folder: Path) -> None:
         model.save(folder / "model.gguf")
     if options["draft"] == "model" and not (folder / "draft.gguf").exists():
         draft_model(model).save(folder / "draft.gguf")
+    if not isinstance(model, Model):
+        return
+    if options.get("mmproj") and not (folder / "seeing.gguf").exists():
+        Seeing.of(model).save(folder / "seeing.gguf")
+    for seed, name in enumerate(ADAPTER_FILES if options.get("lora") else ()):
+        if not (folder / name).exists():
+            tiny_adapter(model, seed).save(folder / name)

@@ -68,7 +68,7 @@ if __name__ == "__main__":
 """
 _UNCACHED = """
 
-def uncached(text):{shifts}
+def uncached(text, like):{shifts}
     with started({flags!r}) as server:
         return Request(server, text, n_predict=1, temperature=0).read().completions[0][0].top
 """

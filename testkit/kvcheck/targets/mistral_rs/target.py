@@ -109,7 +109,7 @@ def _promised(model: AnyModel, options: Options, source: Source) -> int:
     It takes nothing if some entry covers the whole prompt, as it would then have no token to compute.
     """
     prompt = source.query.prompt
-    is_covered = any(most_left_by(each, prompt) >= len(prompt) for each in source.all_requests)
+    is_covered = any(most_left_by(each, source.query) >= len(prompt) for each in source.all_requests)
     if is_covered or sum(each.query.n for each in source.requests_since) >= options["prefix_cache_n"]:
         return 0
     return source.n_shared if source.goes_on or model.memory_spec.kind == "kv" else 0

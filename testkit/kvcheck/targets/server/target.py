@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvcheck import AnyModel, Features, Unsupported
-from kvcheck.ext import Options, draft_model
+from kvcheck.ext import Options
 from kvengine import Model
 
+from .front import Front
 from .promises import Promises
-from .scheduler import Scheduler, Settings
+from .scheduler import Settings
+
+_SELDOM = (False,) * 11 + (True,)
+_SWITCHES = {"adapter": "lora", "images": "pictures"}
 
 
 class ServerTarget:
@@ -29,6 +33,8 @@ class ServerTarget:
             "n_resident": (8, 8, 0, 2, 4),
             "n_offloaded": (0, 4, 32),
             "n_draft": (0, 0, 0, 1, 3),
+            "lora": _SELDOM,
+            "pictures": _SELDOM,
         }
         # A window's cache has room for a window a sequence and a micro-batch, and loses keys only if that is little.
         tight = {"n_ctx": (64, 64, 32, 96), "n_seq_max": (2, 1, 3), "n_ubatch": (8,), "n_resident": (2, 1, 2, 4)}
@@ -50,18 +56,25 @@ class ServerTarget:
     def features(self, model: AnyModel, options: Options) -> Features:
         return Features(
             capacity=options["n_ctx"],
-            fields=("n", "seed", "salt", "cache"),
+            fields=("n", "seed", "salt", "cache", *(field for field, name in _SWITCHES.items() if options[name])),
+            switches=_SWITCHES,
+            applies_adapters=True,
+            image_size=4,
             actions=("reset",),
             n_slots=max(options["n_seq_max"], 4),
             edges=(options["block_size"], options["checkpoint_every"], options["n_batch"]),
             events=("hits", "evictions", "preemptions", "restores", "rejected drafts"),
-            promises=[*Promises(Settings(**options), can_rewind=model.memory_spec.kind in ("kv", "sparse"))],
+            promises=[*Promises(_settings(options), can_rewind=model.memory_spec.kind in ("kv", "sparse"))],
             levers={"n_resident": (64,), "n_offloaded": (64,), "checkpoint_every": (8,), "block_size": (1,)},
             tiers=[{"n_resident": 2, "n_offloaded": 32}],
             shares_arithmetic=True,
         )
 
-    def start(self, model: AnyModel, options: Options) -> Scheduler:
+    def start(self, model: AnyModel, options: Options) -> Front:
         if not isinstance(model, Model):
             raise Unsupported(f"the engine has no architecture for {model.arch}; choose another --target")
-        return Scheduler(model, draft_model(model) if options["n_draft"] else model, Settings(**options))
+        return Front(model, _settings(options))
+
+
+def _settings(options: Options) -> Settings:
+    return Settings(**{name: value for name, value in options.items() if name not in _SWITCHES.values()})
