@@ -305,3 +305,13 @@ def test_a_folder_like_another_keeps_its_tokenizer(tiny_model_path):
     tiny = tiny_model_path(like=real / "config.json", format="hf", keep_tokenizer=True)
     tokenizer, config = AutoTokenizer.from_pretrained(tiny), AutoConfig.from_pretrained(tiny)
     assert (tokenizer.decode([257, 258]), config.vocab_size, config.eos_token_id) == ("some long", 400, 262)
+
+
+@transformers
+def test_a_config_that_transformers_cannot_build_is_passed_on_to_the_engines_that_can(command):
+    text = {"model_type": "llama", "hidden_act": "situ"}
+    Path("config.json").write_text(json.dumps({"model_type": "kimi_k3", "text_config": text}))
+    done = command("make --like config.json -o tiny")
+    assert (done.exit_code, "llama.cpp has it: `kvcheck make kimi-k3 -o tiny.gguf`" in done.stderr) == (2, True), (
+        done.stderr
+    )

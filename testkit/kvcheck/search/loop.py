@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Occasion, Outcome, Status
+from kvcheck.cases.requests import Request
 from kvcheck.checks.returns import HANG
 from kvcheck.checks.window import WRONG_WINDOW, WindowEdge
-from kvcheck.cases.requests import Request
 from kvcheck.errors import UsageError
 from kvcheck.findings.known import Known, covers
 from kvcheck.generate.recipe import Recipe

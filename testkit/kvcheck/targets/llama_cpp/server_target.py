@@ -22,7 +22,7 @@ from kvcheck.ext import (
     options_of,
     write_text,
 )
-from kvcheck.ext.llama_cpp import coarser
+from kvcheck.ext.llama_cpp import coarser, installed
 from kvcheck.targets.llama_cpp import rpc, server, server_prompts
 from kvcheck.targets.llama_cpp.backend import PLACING, Placement
 from kvcheck.targets.llama_cpp.cache_types import require_types, types_of
@@ -66,7 +66,10 @@ class LlamaServerTarget(FromABuild):
         return help_of(self._program)
 
     def options(self, model: AnyModel) -> Mapping[str, Sequence[Any]]:
-        return {**option_menu(self._help, model), **dict.fromkeys(PLACING, (None,)), **self._backend.menu(model)}
+        menu = {**option_menu(self._help, model), **dict.fromkeys(PLACING, (None,)), **self._backend.menu(model)}
+        # Our encoder feeds the first layer alone, as Qwen3.5's does. A build that knows no such model crashes on it.
+        is_too_old = model.arch == "qwen3vl" and "qwen35" not in installed("gguf", self.build)
+        return menu | {"mmproj": (False,)} if is_too_old and "mmproj" in menu else menu
 
     def far_options(self, model: AnyModel, n_tokens: int, n_requests: int) -> Mapping[str, Sequence[Any]]:
         n_slots = min(n_requests, _MOST_SLOTS)
