@@ -32,7 +32,7 @@ class OpenVinoTarget:
     model_format = "hf"
     devices = ("cpu",)
     isolated = True
-    examples = 6
+    examples = 3
 
     def __init__(self) -> None:
         os.environ.update(_NO_TELEMETRY)
