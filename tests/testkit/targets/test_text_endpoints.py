@@ -107,6 +107,17 @@ def test_an_answer_is_judged_only_as_far_as_its_text_tells_its_tokens(case, show
     assert (outcome.failure, outcome.served[0].n_generated) == (None, n_judged)
 
 
+def test_a_route_is_given_up_only_if_two_texts_show_no_logprobs(case):
+    def mute_for(n_requests):
+        class Mute(Chatting):
+            def choice(self, token, top):
+                return super().choice(token, top) if self.server.n_requests > n_requests else {}
+
+        return served(Mute, case(*TURNS)).unsupported
+
+    assert (mute_for(1), "chat: it gives no logprobs" in mute_for(2)) == (None, True)
+
+
 def test_an_answer_in_text_that_is_cut_short_is_a_finding(case):
     class Curt(Chatting):
         def events(self):

@@ -70,8 +70,10 @@ class _Probe:
             field = "ignore_eos" if named == ["grammar"] and "ignore_eos" not in refused else named[0]
             offer = replace(offer, refused_fields=(*refused, field))
         tokens = answer.completions[0]
-        if ROUTES[route].takes_text and not tokens:
-            raise _Unfit("it gives no logprobs")
+        if ROUTES[route].takes_text and not tokens:  # the likeliest token may be one that has no text
+            tokens = replace(self, prompt=self.prompt[::-1])._ask(offer, {}).completions[0]
+            if not tokens:
+                raise _Unfit("it gives no logprobs")
         if not tokens and not answer.stopped:
             raise _Unfit("it returns no token ids")
         return replace(offer, gives_logprobs=not tokens or tokens[0].logprob is not None)
