@@ -41,6 +41,20 @@ def test_openvino_counts_no_hit_without_its_prefix_cache():
     assert (outcome.failure, outcome.unsupported, outcome.counts["hits"]) == (None, None, 0)
 
 
+@pytest.mark.needs("openvino")
+def test_openvino_is_not_blamed_for_what_an_export_lacks():
+    """It has no cap on the scores, and no more positions than a table of them."""
+    target = kvcheck.load_target("openvino")
+
+    def features(model):
+        return target.features(model, {name: values[0] for name, values in target.options(model).items()})
+
+    assert features(kvcheck.tiny_model("gpt2", n_ctx_train=64)).capacity == 64
+    case = Case("gemma2", TURNS[:1], features(kvcheck.tiny_model("gemma2")).hparams, ServerOptions())
+    outcome = kvcheck.run_case(target, case)
+    assert (outcome.failure, outcome.unsupported) == (None, None)
+
+
 @pytest.mark.needs("mistral.rs")
 @pytest.mark.parametrize("arch", ["gemma2", "gemma3", "phi3", "qwen3", "qwen3moe", "qwen3next"])
 def test_mistral_rs_finds_every_field_that_it_needs_in_a_config(arch):

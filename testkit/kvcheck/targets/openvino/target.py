@@ -14,6 +14,8 @@ _BLOCK = 32
 """Tokens, on the CPU."""
 _PRECISIONS = {"f32": "f32", "f16": "f16", "q8_0": "u8"}
 _MOST_COMPLETIONS = 3
+_NO_CAP = {"score_cap": 1e6}
+"""An export leaves the scores uncapped."""
 
 
 def _export(source: Path, folder: Path) -> None:
@@ -60,7 +62,7 @@ class OpenVinoTarget:
 
     def features(self, model: AnyModel, options: Options) -> Features:
         pool, drafts = options["num_kv_blocks"] * _BLOCK, options["draft"] != "none"
-        capacity = min(options["n_ctx"], pool or options["n_ctx"])
+        capacity = min(options["n_ctx"], pool or options["n_ctx"], model.memory_spec.n_positions)
         can_fork = not drafts and (not pool or pool >= _MOST_COMPLETIONS * (capacity + _BLOCK))
         return Features(
             capacity=capacity,
@@ -70,6 +72,7 @@ class OpenVinoTarget:
             events=("hits",) if options["enable_prefix_caching"] else (),
             cache_type=options["cache_type"],
             arithmetic=Arithmetic(f32_angles=True),
+            hparams=_NO_CAP if any(layer.softcap for layer in model.memory_spec.attention) else {},
             untried=("a count of reused tokens (it gives none)", "cache eviction", "sparse attention", "beam search"),
         )
 
