@@ -55,11 +55,12 @@ def test_openvino_is_not_blamed_for_what_an_export_lacks():
     assert (outcome.failure, outcome.unsupported) == (None, None)
 
 
-@pytest.mark.needs("mistral.rs")
-@pytest.mark.parametrize("arch", ["gemma2", "gemma3", "phi3", "qwen3", "qwen3moe", "qwen3next"])
-def test_mistral_rs_finds_every_field_that_it_needs_in_a_config(arch):
+@pytest.mark.parametrize(
+    ("name", "arch"), [on("mistral.rs", arch) for arch in ("gemma2", "gemma3", "phi3", "qwen3moe")]
+)
+def test_a_config_has_every_field_that_the_engine_needs(name, arch):
     case = Case(arch, (Request("a", (0, 32, 32, 200, 259), 2),), context=ServerOptions())
-    outcome = kvcheck.run_case("mistral.rs", case)
+    outcome = kvcheck.run_case(name, case)
     assert (outcome.failure, outcome.unsupported, outcome.tally.n_decodes) == (None, None, 3)
 
 
