@@ -252,12 +252,14 @@ def test_a_quantised_file_has_its_type_and_runs(llama_server, tiny_model_path, a
     assert np.isfinite(best_logprob(llama_server(path)))
 
 
-@pytest.mark.needs("newest-llama.cpp")
-def test_llama_server_drafts_with_an_mtp_head(command, newest_llama_cpp):
+@pytest.mark.needs("llama.cpp", "newest-llama.cpp")
+@pytest.mark.parametrize("is_newest", [False, True])
+def test_llama_server_drafts_with_an_mtp_head(command, newest_llama_cpp, is_newest):
     from kvcheck.tiny_server import start_llama_server
 
-    assert command(f"make qwen35 --set nextn_predict_layers=1 --lib {newest_llama_cpp} -o mtp.gguf").exit_code == 0
-    server = start_llama_server(Path("mtp.gguf"), ["--spec-type", "draft-mtp"], str(newest_llama_cpp))
+    lib = newest_llama_cpp if is_newest else kvcheck.load_target("llama.cpp").build.library
+    assert command(f"make qwen35 --set nextn_predict_layers=1 --lib {lib} -o mtp.gguf").exit_code == 0
+    server = start_llama_server(Path("mtp.gguf"), ["--spec-type", "draft-mtp"], str(lib))
     try:
         assert post(server.url, "/completion", prompt=TOKENS, n_predict=12, temperature=0)["timings"]["draft_n"] > 0
     finally:

@@ -17,6 +17,7 @@ class AnyModel(Protocol):
     options, pins      The context options, and the settings, without which it cannot be judged.
     thresholds         More of what `thresholds_of` gives.
     sees_past_window   Whether even one layer may.
+    n_ctx_train        The context length that its file states.
     memory_classes     Those that llama.cpp gives it.
     """
 

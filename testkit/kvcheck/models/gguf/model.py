@@ -34,6 +34,7 @@ class _GgufModel:
             observed = observed or presumed(header)
             self.memory_spec = memory_of(header, observed)
             self.options = needed_options(header, observed)
+        self.n_ctx_train = header.metadata.get("context_length")
         self.n_draft_layers = header.metadata.get("nextn_predict_layers", 0)
         self.memory_classes = frozenset(observed.classes)
         self.sees_past_window = "kv_cache_dsv4" in observed.classes or set(observed.windowed) != set(observed.attention)
@@ -118,12 +119,13 @@ class TinyGgufModel(_GgufModel):
 
 
 def _draft(arch: str, given: Mapping[str, Any], family: Mapping[str, Any]) -> Header:
-    """llama.cpp takes the layers that draft tokens to be there only if their first tensor is."""
+    """In a model with layers that draft tokens, llama.cpp looks at one tensor to see whether each part is there."""
     metadata = recipe(arch, given, family)
-    drafting = range(metadata["block_count"] - metadata.get("nextn_predict_layers", 0), metadata["block_count"])
-    return Header(
-        arch, metadata, dict.fromkeys(("token_embd.weight", *(f"blk.{i}.nextn.eh_proj.weight" for i in drafting)), (0,))
-    )
+    names = ["token_embd.weight"]
+    if n_drafting := metadata.get("nextn_predict_layers", 0):
+        drafting = range(metadata["block_count"] - n_drafting, metadata["block_count"])
+        names += ["blk.0.attn_norm.weight", *(f"blk.{i}.nextn.eh_proj.weight" for i in drafting)]
+    return Header(arch, metadata, dict.fromkeys(names, (0,)))
 
 
 @functools.cache

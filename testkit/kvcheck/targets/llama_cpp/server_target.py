@@ -88,7 +88,7 @@ class LlamaServerTarget(FromABuild):
 
     def features(self, model: AnyModel, options: Options) -> Features:
         slots = slots_of(self._program, model, options)
-        capacity = min(slots.capacity, getattr(getattr(model, "hparams", None), "n_ctx_train", slots.capacity))
+        capacity = min(slots.capacity, _trained_length(model) or slots.capacity)
         n_ubatch = options["n_ubatch"] or 512
         # Checkpoints are taken a micro-batch and 4 tokens before a prompt's end; in older builds, only past 64 tokens.
         checkpoints = (n_ubatch + 4, 64, 64) if model.memory_spec.kind not in ("kv", "sparse") else ()
@@ -194,11 +194,11 @@ class LlamaServerTarget(FromABuild):
         return f"llama-server --model {shlex.quote(arguments['model'])} {arguments['flags']}"
 
     def _arguments(self, model: AnyModel, options: Options) -> dict[str, Any]:
-        """A tiny model's weights hold it to ASCII."""
+        """A tiny model's weights hold it to ASCII. That includes NUL, which a prompt with images cannot spell."""
         return {
             "model": "seeing.gguf" if options.get("mmproj") else _file_of(model) or "model.gguf",
             "flags": " ".join(flags(self._help, options, self._backend.placement(model, options))),
-            "ascii_only": is_trained(model) or not isinstance(model, Model),
+            "ascii_only": is_trained(model) or not isinstance(model, Model) or bool(options.get("mmproj")),
             **({"adapters": ADAPTERS} if options.get("lora") else {}),
             **({"chats": True} if options.get("jinja") else {}),
         }
@@ -210,6 +210,11 @@ class LlamaServerTarget(FromABuild):
 @functools.lru_cache(maxsize=16)
 def _folder_for(model: AnyModel) -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory()
+
+
+def _trained_length(model: AnyModel) -> int | None:
+    """The server gives a slot no more than this."""
+    return model.hparams.n_ctx_train if isinstance(model, Model) else getattr(model, "n_ctx_train", None)
 
 
 def _file_of(model: AnyModel) -> str | None:
