@@ -1,4 +1,4 @@
-"""Plants each fault of `faults/on_device.c` under the pinned llama.cpp, and hunts it blind. Give it the backend."""
+"""Plants each fault of `faults/on_device.c` under the pinned llama.cpp, and hunts it blind: [BACKEND [SECONDS]]."""
 
 import json
 import os
@@ -30,12 +30,23 @@ def planter(lib, folder):
     return library
 
 
-def main(backend):
+def main(backend="vulkan", seconds="60"):
     with tempfile.TemporaryDirectory() as folder:
         preload, report = planter(None, folder), Path(folder, "report.json")
         for fault, arch in FAULTS.items():
             command = [sys.executable, "-m", "kvcheck", "run", arch, "--target", "llama.cpp", "--backend", backend]
-            command += ["--quick", "--known", ROOT / "known/llama.cpp-9222.toml", "--out", folder, "--json", report]
+            command += [
+                "--stages",
+                "short",
+                "--time",
+                seconds,
+                "--known",
+                ROOT / "known/llama.cpp-9222.toml",
+                "--out",
+                folder,
+                "--json",
+                report,
+            ]
             environment = {**os.environ, "LD_PRELOAD": str(preload), "PLANTED": fault}
             subprocess.run(command, env=environment, capture_output=True, check=False)
             findings = json.loads(report.read_text(encoding="utf-8"))["findings"]
@@ -49,4 +60,4 @@ def main(backend):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:] or ["vulkan"])
+    main(*sys.argv[1:])

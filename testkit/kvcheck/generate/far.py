@@ -22,7 +22,7 @@ from kvengine import EngineError, Model
 
 _SPARE = 160
 """Cells for each sequence beyond those of the opening."""
-_SHARPEST = {"cache_type": "f32", "flash_attn": False, "swa_full": False, "max_kv_size": None}
+_SHARPEST = {"cache_type": "f32", "cache_type_v": None, "flash_attn": False, "swa_full": False, "max_kv_size": None}
 """Half precision would hide one wrong token among thousands, and a window cache of full size never evicts."""
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import kvcheck
 from kvcheck import Case, ContextOptions, Decode, Feed, Load, Request, Save, SeqAdd, SeqCp, SeqRm, ServerOptions, Wait
+from kvcheck.ext.llama_cpp import devices_in
 from kvcheck.findings.known import load_known
 from kvcheck.registry.choice import choose
 from kvcheck.workers.pool import Pool
@@ -68,10 +69,10 @@ def test_each_known_fault_of_the_device_shows_there_and_not_on_the_cpu(gpu):
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "mamba2", "granitehybrid"])
 def test_the_server_reuses_a_turn_from_the_device(gpu, arch):
     ops = Request("a", tuple(range(12)), 3), Wait(), Request("b", (7,), 3, after="a"), Request("c", (1, 2), 2)
-    outcome = kvcheck.run_case(kvcheck.load_target("llama-server", backend=gpu), Case(arch, ops, {}, ServerOptions()))
+    target = kvcheck.load_target("llama-server", backend=gpu)
+    outcome = kvcheck.run_case(target, Case(arch, ops, {}, ServerOptions()))
     assert (outcome.failure, outcome.unsupported, outcome.served[1].reused) == (None, None, 14)
-    assert len(outcome.cache_on) == 1
-    assert outcome.cache_on != ("CPU",)
+    assert outcome.cache_on == (next(each.name for each in devices_in(target.build) if each.backend == gpu),)
 
 
 @pytest.fixture(scope="module")

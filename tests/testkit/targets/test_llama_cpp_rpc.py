@@ -17,7 +17,8 @@ from kvcheck.workers.pool import Pool
 
 pytestmark = pytest.mark.needs("newest-llama.cpp")
 
-KNOWN = Path(__file__).parents[3] / "known/llama.cpp-newest.toml"
+ROOT = Path(__file__).parents[3]
+KNOWN = ROOT / "known/llama.cpp-newest.toml"
 OPS = Decode((Feed((0,), tuple(range(12))),)), SeqCp(0, 1), Save(1), SeqRm(1, 8), Load(2), SeqAdd(2, 3)
 TURNS = Request("a", tuple(range(9)), 3), Wait(), Request("b", (7,), 3, after="a"), Wait()
 PLACEMENTS = [
@@ -59,6 +60,13 @@ def test_the_servers_open_no_port_for_each_other(newest_llama_cpp):
         server.call("/completion", {"prompt": [1, 2], "n_predict": 2})
         assert "Accepted client connection" in server.log()  # so the servers' words are in it
         assert "communicator" not in server.log()
+
+
+def test_a_servers_program_starts_its_own_rpc_servers(command, newest_llama_cpp):
+    case = ROOT / "findings/llama-server/devices/tensor-split-aborts-the-server.json"
+    done = command(f"replay {case} --target llama-server --lib {newest_llama_cpp} --backend rpc --out out")
+    assert "Only on RPC0" in done.output
+    assert "confirmed without kvcheck" in done.output
 
 
 def test_each_known_fault_of_rpc_fits_its_case(library):

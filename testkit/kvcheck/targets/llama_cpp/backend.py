@@ -109,7 +109,7 @@ class Backend:
         is_due = placement.n_gpu_layers == _ALL_LAYERS and options.get("kv_offload") is not False
         if is_due and places == {"CPU"}:
             raise UsageError(f"llama.cpp was asked for {placement.devices[0]}, and put the whole cache on the CPU")
-        return tuple(sorted(places))
+        return tuple(sorted(places)) or ("a device that the log does not name",)
 
     def command(self, *program: str, rpc_script: Sequence[str]) -> list[str]:
         """What runs a program with these devices. `rpc_script` is what runs `rpc.py`."""

@@ -36,7 +36,7 @@ _WRITTEN_APART = (
     *PLACING,
 )
 _ALWAYS = {"--threads": 1, "--threads-http": 16, "--fit": "off", "--warmup": False, "--webui": False}
-_DRAFTS: Mapping[str | None, Mapping[str, Any]] = {
+_DRAFTS: Mapping[str | None, dict[str, Any]] = {
     None: {},
     "mtp": {"--draft-p-min": 0, "-ctkd": "f32", "-ctvd": "f32"},
     "model": {"-md": "draft.gguf", "--draft-p-min": 0, "-td": 1, "-ctkd": "f32", "-ctvd": "f32"},
@@ -122,7 +122,9 @@ def flags(help: Help, options: Options, placement: Placement) -> list[str]:
         if name not in _WRITTEN_APART and (draft or name != "n_draft"):
             values[help.spelling(*_spellings(name)) or name] = value
     values["--spec-type"] = help.says("--spec-type", f"({_SPEC_TYPES[draft]})") if draft else None
-    values |= {**_DRAFTS[draft], **_ALWAYS, "--log-verbosity": help.says("--log-verbosity", r"(\d): trace")}
+    values |= _DRAFTS[draft] | _ALWAYS
+    # Where the levels are listed, the library's own words may need this one.
+    values |= {"--log-verbosity": help.says("--log-verbosity", r"- (4):")}
     values |= {"--device": devices, "-devd": devices if draft == "model" else None}
     if placement.devices:
         values |= {"--n-gpu-layers": placement.n_gpu_layers, "--split-mode": placement.split_mode}

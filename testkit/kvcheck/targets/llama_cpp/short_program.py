@@ -90,7 +90,9 @@ def short_program(
     assert outcome.failure is not None
     sent = [step.op for step in outcome.sent if step.status is not Status.REFUSED]
     assertion = outcome.failure.kind.assertion.replace("client.answers", "answers").format(failure=outcome.failure)
-    calls = "\n".join(_calls(sent, {each.id: each.n_prompt for each in outcome.served}))
+    calls = (
+        "\n".join(_calls(sent, {each.id: each.n_prompt for each in outcome.served})) or "pass  # it fails as it starts"
+    )
     attempt = f"answers = {{}}\nwith started({flags!r}) as server:\n{textwrap.indent(calls, '    ')}\n{assertion}"
     shifts = _SHIFTS.format(n_ctx=shifts_at, n_dropped=(shifts_at - 1) // 2) if shifts_at else ""
     uncached = _UNCACHED.format(shifts=shifts, flags=plain_flags) if "uncached" in assertion else ""
@@ -101,7 +103,7 @@ def short_program(
 def _calls(ops: Sequence[Operation], lengths: Mapping[str, int]) -> Iterator[str]:
     """`lengths` has that of each request's whole prompt."""
     unread: list[str] = []
-    for op, following in zip(ops, [*ops[1:], None], strict=True):
+    for op, following in zip(ops, [*ops[1:], None], strict=False):
         if isinstance(op, Wait):
             yield from (f"answers[{id!r}].read()" for id in unread)
             unread.clear()
