@@ -11,6 +11,7 @@ import pytest
 
 import kvcheck
 from kvcheck import Case, ContextOptions, Decode, Feed, Load, Request, Save, SeqAdd, SeqCp, SeqRm, ServerOptions, Wait
+from kvcheck.findings.confirmation import doubt_about
 from kvcheck.findings.known import load_known
 from kvcheck.registry.choice import choose
 from kvcheck.workers.pool import Pool
@@ -62,11 +63,11 @@ def test_the_servers_open_no_port_for_each_other(newest_llama_cpp):
         assert "communicator" not in server.log()
 
 
-def test_a_servers_program_starts_its_own_rpc_servers(command, newest_llama_cpp):
-    case = ROOT / "findings/llama-server/devices/tensor-split-aborts-the-server.json"
-    done = command(f"replay {case} --target llama-server --lib {newest_llama_cpp} --backend rpc --out out")
-    assert "Only on RPC0" in done.output
-    assert "confirmed without kvcheck" in done.output
+def test_a_servers_program_starts_its_own_rpc_servers(newest_llama_cpp, tmp_path):
+    target = kvcheck.load_target("llama-server", lib=str(newest_llama_cpp), backend="rpc")
+    case = kvcheck.load_case(ROOT / "findings/llama-server/devices/tensor-split-aborts-the-server.json")
+    outcome = kvcheck.run_case(target, case)
+    assert doubt_about(target.reproducer(case, outcome, tmp_path), tmp_path, outcome.failure, timeout=60) is None
 
 
 def test_each_known_fault_of_rpc_fits_its_case(library):
