@@ -28,6 +28,7 @@ from kvengine import EngineError
 
 N_REPLAYS = 5
 _MOST_DETOURS = 3
+_RACE_TRIES = 3
 _AUDITED = {3**n for n in range(20)}
 """The first, third, ninth... case that meets a pattern is shrunk and explained, to see that it has the same cause."""
 
@@ -140,10 +141,11 @@ class Triage:
     def _known_race(self, case: Case, outcome: Outcome) -> Known | None:
         """An entry for a failure that does not come again, if this one does not."""
         assert outcome.failure is not None
+        if outcome.failure.kind.is_fatal:  # its worker has tried it again already
+            return None
         once = replace(outcome, failure=replace(outcome.failure, flaky=True))
         races = [entry for entry in self._known_for(case) if entry.pattern.flaky and entry.pattern.fits(case, once)]
-        is_race = races and not outcome.failure.kind.is_fatal and not all(self.run(case).failure for _ in range(3))
-        return races[0] if is_race else None
+        return races[0] if races and not all(self.run(case).failure for _ in range(_RACE_TRIES)) else None
 
     def _old_and_catalogued(self, case: Case, outcome: Outcome) -> Finding | None:
         """Nobody needs it shrunk again, and the catalogue's pattern takes in all its forms."""
@@ -204,6 +206,9 @@ class Triage:
         try:
             if shrink and not outcome.failure.flaky:
                 case, outcome = self._shrink(case, outcome, wanted=functools.partial(self._is_unlisted, standing))
+            if race := self._known_race(case, outcome):  # a long case may meet it every time, and a shrunk one not
+                result.known[race] += 1
+                return standing
             new = replace(self._finding(case, outcome), n_ops_before=n_ops, n_cases=n_cases)
             self._list(new, result.old if _is_old(new) else result.findings)
         except BaseException:  # the run is ending: keep the failure as it stands
