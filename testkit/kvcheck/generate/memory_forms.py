@@ -60,6 +60,14 @@ def _context_shift(at: Spot) -> list[Op]:
     return [SeqRm(at.seq, at.pos(1), at.pos(3)), SeqAdd(at.seq, at.pos(1) - at.pos(3), at.pos(3))]
 
 
+def _rewind_when_passed_over(at: Spot) -> list[Op]:
+    """An engine may move the middle sequence's state aside, to compute its two neighbours together."""
+    if at.history.options.n_seq_max < 3 or not at.history.model.memory_spec.states:
+        return []
+    three = Decode(tuple(Feed((seq,), at.tokens(2)) for seq in range(3)))
+    return [Clear(), three, Decode(tuple(Feed((seq,), at.tokens(1)) for seq in (0, 2))), SeqRm(1, 1)]
+
+
 def _damaged(seq: int | None, load: Load, *, file: bool = False) -> list[Op]:
     """Into an empty place, since some engines empty it first."""
     return [Save(seq, file=file), Clear() if load.seq is None else SeqRm(load.seq), load]
@@ -105,6 +113,7 @@ VARIANTS: Mapping[str, Form] = {
     "rewind past the start": Form(
         lambda at: [SeqRm(at.other), Decode((Feed((at.other,), at.tokens(1), 9),)), SeqRm(at.other, 7)]
     ),
+    "rewind one that a batch passed over": Form(_rewind_when_passed_over),
     "remove the start": Form(lambda at: [SeqRm(at.seq, None, at.pos(2))]),
     "remove a tail from all": Form(lambda at: [SeqRm(None, at.pos(-1))]),
     "remove nothing": Form(lambda at: [SeqRm(at.seq, at.pos(3), at.pos(1)), SeqRm(at.seq, None, 0)]),
