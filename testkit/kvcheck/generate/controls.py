@@ -60,6 +60,8 @@ def serving_controls(target: ServingTarget, setup: Case) -> Iterator[Case]:
         Control.TOKEN: [Request(UNSEEN, shared), Request("a", (*shared, _TEXT[0]), n_tokens)],
         Control.CUT: [Request("a", _TEXT[:2], 3)],
     }
+    if features.approximate:  # an answer that reuses tokens is then not judged
+        del controls[Control.TOKEN]
     if _sees_back(model.memory_spec, _MANY) and not features.as_worker:
         controls[Control.FAR_TOKEN] = [Request("a", (_TEXT[0], MARKED, *range(1, _MANY - 2)))]
     for control, requests in controls.items():
