@@ -85,14 +85,15 @@ class Request(ServingOp):
 
     @classmethod
     def labels(cls) -> tuple[str, ...]:
-        return "forked request", "bare continuation", "uncached request", "adapted request", "request with an image"
+        with_a_field = ("uncached request", "adapted request", "request with an image", "sampled request")
+        return "forked request", "bare continuation", *with_a_field
 
     def label(self) -> str | None:
         """One with several completions, and one that adds nothing to an earlier completion."""
         return self.labels()[0] if self.n > 1 else None if self.prompt or self.drop else self.labels()[1]
 
     def answers_to(self) -> set[str | None]:
-        has = (not self.cache, self.adapter is not None, bool(self.images))
+        has = (not self.cache, self.adapter is not None, bool(self.images), self.seed is not None)
         return {self.label(), *itertools.compress(self.labels()[2:], has)}
 
     def makes(self) -> str:

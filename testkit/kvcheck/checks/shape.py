@@ -42,7 +42,7 @@ class Shape(Check):
     def on_reply(self, reply: Reply) -> None:
         answer, query = reply.answer, reply.answer.query
         may_be_short = answer.aborted or answer.refusal or not reply.fits
-        if answer.stopped and not may_be_short and len(answer.completions[0]) < query.max_tokens:
+        if answer.stopped and not may_be_short and min(map(len, answer.completions)) < query.max_tokens:
             self.count(obstacle=_STOPPED)
             return
         self.count(obstacle="the request was aborted or refused, or does not fit" if may_be_short else "")

@@ -198,7 +198,9 @@ def _limit_remarks(result: Result) -> Iterator[str]:
         yield f"up to {math.ceil(10 * share) * 10}% of the tokens were not judged, as {why.most_common(1)[0][0]}"
     if not result.checks[Occasion("window")]:
         yield from (f"the window was not checked: {obstacle}" for obstacle in _obstacles(result, "window"))
-    if not result.checks[Occasion("hits")] and not is_replay and result.essential:
+    if not result.checks[Occasion("reuse")] and (why := _obstacles(result, "reuse")) and not is_replay:
+        yield f"the checks of reuse and of hits were left out, as {why.most_common(1)[0][0]}"
+    elif not result.checks[Occasion("hits")] and not is_replay and result.essential:
         yield "no request was promised a hit, so only a baseline could have shown a lost one"
     for name, length in () if is_replay else result.thresholds.items():
         if result.tally.extremes.length <= length:

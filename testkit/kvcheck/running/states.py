@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Collection, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.operation import Operation
@@ -31,6 +31,8 @@ class RareState(enum.StrEnum):
     NEARLY_FULL = "nearly full context"
     MOVED = "moved reuse"
     PAST_WINDOW = "answer past a window"
+    TURN_PAST_WINDOW = "long turn past a window"
+    """A prompt shares more than a window with another text, and has two tokens or more after that."""
 
 
 USUAL_EVENTS = frozenset({"requests", "hits", "evictions", "preemptions", "restores", "rejected drafts"})
@@ -46,6 +48,11 @@ def rare_states(answers: Collection[Answer], features: Features, spec: MemorySpe
     lengths = [len(each.text()) for each in answers if len(each.completions[0]) > 1]
     if any(length + _DRAFTS > window.size for length in lengths for window in spec.windows):
         yield RareState.PAST_WINDOW
+    for answer, other in permutations(answers, 2) if spec.windows else ():
+        n_shared = common_length(other.text()[:-1], answer.query.prompt)
+        if min(window.size for window in spec.windows) < n_shared <= len(answer.query.prompt) - 2:
+            yield RareState.TURN_PAST_WINDOW
+            break
     for answer in answers if features.shifts else ():
         others = [other.text(i) for other in answers if other is not answer for i in range(other.query.n)]
         if (answer.reused or 0) > max((common_length(each, answer.query.prompt) for each in others), default=0):
