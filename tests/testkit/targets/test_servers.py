@@ -69,12 +69,13 @@ def test_another_requests_context_is_named_and_shown_without_kvcheck(tmp_path):
 
 
 @llama_cpp
-def test_shifts_are_exact_on_one_layer_and_refused_on_two():
+def test_shifts_are_exact_on_one_layer_and_not_judged_on_two():
     ops = Request("a", (1, 2, 3, 4, 5, 6)), Wait(), Request("b", (1, 4, 5, 6, 7)), Wait(), Request("c", (9,) * 254, 5)
     case = Case("llama", ops, {"n_layer": 1}, ServerOptions(cache_reuse=2, context_shift=True, n_seq_max=1))
     outcome = kvcheck.run_case("llama-server", case)
     assert (outcome.failure, outcome.served[1].reused, outcome.served[2].n_generated) == (None, 4, 5)
-    assert "approximate" in kvcheck.run_case("llama-server", Case("llama", ops, {}, case.context)).unsupported
+    on_two = kvcheck.run_case("llama-server", Case("llama", ops, {}, case.context))
+    assert (on_two.failure, on_two.unsupported, on_two.served[1].reused) == (None, "", 4)
 
 
 @llama_cpp
