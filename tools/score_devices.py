@@ -30,7 +30,7 @@ def planter(lib, folder):
     return library
 
 
-def main(backend="vulkan", seconds="60"):
+def main(backend="vulkan", seconds="180"):
     with tempfile.TemporaryDirectory() as folder:
         preload, report = planter(None, folder), Path(folder, "report.json")
         for fault, arch in FAULTS.items():
@@ -51,12 +51,10 @@ def main(backend="vulkan", seconds="60"):
             subprocess.run(command, env=environment, capture_output=True, check=False)
             findings = json.loads(report.read_text(encoding="utf-8"))["findings"]
             report.unlink()
-            own = [each for each in findings if each["on_device"] and each["on_device"]["on_cpu_too"] is False]
-            print(
-                f"{fault}: {len(own)} findings of the device alone, and {len(findings) - len(own)} others", flush=True
-            )
-            for each in own[:1]:
-                print(f"  {each['title']} {each['on_device']}, confirmed: {each['confirmed']}", flush=True)
+            print(f"{fault}: {len(findings)} found", flush=True)
+            for each in findings:
+                traced = each["on_device"] or "The time ended before it was traced."
+                print(f"  {each['title']} {each['message']}. {traced}", flush=True)
 
 
 if __name__ == "__main__":
