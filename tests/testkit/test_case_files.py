@@ -87,3 +87,9 @@ def test_any_value_in_any_place_is_run_or_clearly_refused(data):
 def test_a_path_in_a_case_is_written_as_text(tiny_model_path):
     case = kvcheck.Case("llama", (), {"path": tiny_model_path("llama")})
     assert parse_case(format_case(case)) == case
+
+
+def test_the_name_of_a_connector_keeps_its_capitals():
+    options = kvcheck.ServerOptions(connector="Mine:Shelf", connector_config='{"Path": "A"}')
+    case = kvcheck.Case("llama", (kvcheck.Request("a", (1,)),), context=options)
+    assert parse_case(format_case(case)) == case

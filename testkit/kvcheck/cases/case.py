@@ -86,6 +86,8 @@ class ServerOptions:
 
 PATH_SETTINGS = ("path", "like", SERVED)
 """The model settings that say where it comes from."""
+VERBATIM = (*PATH_SETTINGS, "connector", "connector_config")
+"""The settings whose values keep their capitals."""
 OPTION_NAMES = tuple(option.name for option in dataclasses.fields(ContextOptions))
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kvcheck.cases.case import OPTION_NAMES, PATH_SETTINGS, Case, ContextOptions, ServerOptions, first_mistake
+from kvcheck.cases.case import OPTION_NAMES, VERBATIM, Case, ContextOptions, ServerOptions, first_mistake
 from kvcheck.cases.compact import Count, Unpacker, packed, repeats
 from kvcheck.cases.decode import Decode
 from kvcheck.cases.fields import Flag, Table, Text, lower_keys, read_fields, read_table
@@ -185,4 +185,4 @@ def _whole_if_possible(text: str) -> float:
 
 
 def _lower_values(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v.strip().lower() if isinstance(v, str) and k not in PATH_SETTINGS else v for k, v in data.items()}
+    return {k: v.strip().lower() if isinstance(v, str) and k not in VERBATIM else v for k, v in data.items()}

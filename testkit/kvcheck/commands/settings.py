@@ -4,11 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvcheck.cases.case import PATH_SETTINGS
+from kvcheck.cases.case import VERBATIM
 from kvcheck.errors import UsageError
 from kvcheck.models.served import SERVED
-
-_VERBATIM = (*PATH_SETTINGS, "connector")
 
 
 def split_pairs(pairs: list[str] | None, flag: str) -> dict[str, str]:
@@ -26,7 +24,7 @@ def split_pairs(pairs: list[str] | None, flag: str) -> dict[str, str]:
 def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
     """A value is JSON, numbers joined by commas, or a word."""
     texts = {key.lower().replace("-", "_"): text for key, text in split_pairs(pairs, "--set").items()}
-    settings = {key: text if key in _VERBATIM else _value(text.lower()) for key, text in texts.items()}
+    settings = {key: text if key in VERBATIM else _value(text.lower()) for key, text in texts.items()}
     if "arch" in settings:
         raise UsageError("the architecture is an argument of its own, and not for --set")
     return settings
