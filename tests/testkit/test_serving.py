@@ -9,6 +9,7 @@ import pytest
 import kvcheck
 from kvcheck import Abort, Case, Kind, Request, SaveSlot, ServerOptions, Status, Token, Update, Wait
 from kvcheck.cases.requests import in_turn
+from kvcheck.ext import Drawn, options_of
 from kvcheck.targets.server.target import ServerTarget
 from tools.drawing import drawn_case
 from tools.faults.planting import edited
@@ -199,3 +200,14 @@ def test_bad_use_is_refused_with_its_cause(command, line, words):
     kvcheck.save_case(case_of(*CHAT), "case.json")
     result = command(f"{line} --in-process")
     assert (result.exit_code, words in result.output) == (2, True), result.output
+
+
+def test_an_option_may_be_set_to_a_value_that_is_never_drawn():
+    class Reserved(ServerTarget):
+        def options(self, model):
+            return {**super().options(model), "mood": Drawn(("calm", "calm")).or_set_to("wild")}
+
+    assert all("mood" not in drawn_case(Reserved(), "llama", 0, i).context.changed() for i in range(12))
+    assert options_of(Reserved(), case_of(Request("a", (1,)), mood="wild"))["mood"] == "wild"
+    with pytest.raises(kvcheck.UsageError, match="mild"):
+        options_of(Reserved(), case_of(Request("a", (1,)), mood="mild"))

@@ -27,7 +27,7 @@ from kvcheck.protocols.driver import batch_of, follow_up
 from kvcheck.protocols.exporter import Exporter
 from kvcheck.protocols.fingerprints import STOP, UNWRITTEN, Completion, Slot, Slots
 from kvcheck.protocols.promises import Promise, Source, most_left_by
-from kvcheck.protocols.serving import Options
+from kvcheck.protocols.serving import Drawn, Options
 from kvcheck.protocols.serving_setup import options_of
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "Completion",
     "Declarations",
     "Denied",
+    "Drawn",
     "Endpoint",
     "Exporter",
     "Launched",

@@ -17,6 +17,16 @@ Text = tuple[int, ...]
 SERVING_METHODS = ("options", "features", "start")
 
 
+class Drawn(tuple[Any, ...]):
+    """The values to draw for an option that may also be set to others."""
+
+    others: tuple[Any, ...] = ()
+
+    def or_set_to(self, *others: Any) -> "Drawn":
+        self.others = others
+        return self
+
+
 @dataclass(frozen=True, kw_only=True)
 class Features:
     """What a server does under one set of options."""

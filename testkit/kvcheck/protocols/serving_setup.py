@@ -8,7 +8,7 @@ from kvcheck.cases.cache_types import CACHE_TYPES
 from kvcheck.cases.case import PATH_SETTINGS, Case, ServerOptions
 from kvcheck.cases.requests import Request
 from kvcheck.errors import Unsupported, UsageError
-from kvcheck.protocols.serving import Options, ServingTarget
+from kvcheck.protocols.serving import Drawn, Options, ServingTarget
 from kvcheck.protocols.setup import sizes_to_take, suited
 from kvengine import MemoryOptions
 from kvengine.ext import unknown
@@ -47,7 +47,8 @@ def options_of(target: ServingTarget, case: Case) -> Options:
     for name, value in given.items():
         if name not in menu:
             raise Unsupported(unknown(f"{target.name} option", name, menu))
-        _check(name, value, _TYPES.get(name, menu[name]))
+        values = _TYPES.get(name, menu[name])
+        _check(name, value, (*values, *values.others) if isinstance(values, Drawn) else values)
     options = {name: values[0] for name, values in menu.items()} | given
     if fields := {name for op in case.ops if isinstance(op, Request) for name in op.extras()} & _SWITCHED:
         switches = target.features(case.build_model(), options).switches
