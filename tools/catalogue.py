@@ -1,8 +1,8 @@
 """Writes findings/ and known/ from the targets' catalogues."""
 
+import pkgutil
 import shutil
 import tomllib
-from importlib import metadata
 from pathlib import Path
 
 import tomlkit
@@ -18,12 +18,13 @@ DETAILS = {"affects": "Affects", "steps": "Steps", "effect": "Effect"}
 
 def catalogues():
     """By the name of each built-in target: its declarations, and its faults by their places in its folder."""
-    for entry in metadata.distribution("kvcheck").entry_points.select(group="kvcheck.targets"):
-        if folder := (declarations := declared(entry.load())).catalogue:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    for name, reference in project["entry-points"]["kvcheck.targets"].items():  # an install may be older than these
+        if folder := (declarations := declared(pkgutil.resolve_name(reference))).catalogue:
             paths = sorted(folder.rglob("*.toml"), key=lambda path: path.stem)
             places = [path.relative_to(folder).with_suffix(".json").as_posix() for path in paths]
             faults = [tomllib.loads(path.read_text(encoding="utf-8")) for path in paths]
-            yield entry.name, declarations, dict(zip(places, faults, strict=True))
+            yield name, declarations, dict(zip(places, faults, strict=True))
 
 
 def files():
