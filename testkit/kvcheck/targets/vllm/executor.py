@@ -8,10 +8,12 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 
 from kvcheck.ext import Slots
-from kvcheck.targets.vllm.layers import Configs, Specs, bytes_of_a_block
+from kvcheck.targets.vllm.layers import Configs, Heads, Specs, bytes_of_a_block
 from kvcheck.targets.vllm.memory import Layer, Memory
 from kvcheck.targets.vllm.offloading import Connector, NativeConnector, SimpleConnector
+from kvcheck.targets.vllm.own_half import OwnHalf
 from kvcheck.targets.vllm.runner import Runner
+from kvcheck.targets.vllm.tensors import SMALL_HEADS, TensorMemory, allocated, our_views
 from kvcheck.targets.vllm.transfers import Link
 
 
@@ -30,6 +32,12 @@ class Machine:
     n_offloaded: int = 0
     """How many chunks the host has room for."""
     link: Link = field(default_factory=Link)
+    own_half: bool = False
+    """Whether the fingerprints lie in tensors, which the connector's own worker half moves."""
+    layout: str = "LBNHC"
+    """Of those tensors."""
+    share: Callable[[Any], None] = lambda buffer: None
+    """May move their bytes to where another process can reach them, as it can reach a card's."""
     inspect: Callable[[Any], None] = lambda output: None
     """Sees each step's orders before they are followed."""
 
@@ -48,11 +56,12 @@ class Executor:
         return self._declare(Specs)
 
     def _declare(self, form: type[Configs | Specs]) -> list[dict[str, Any]]:
-        self._declaration = form(self._config, self._layers, self._machine.wider, self._alignment)
+        heads = SMALL_HEADS if self._machine.own_half else Heads()
+        self._declaration = form(self._config, self._layers, self._machine.wider, self._alignment, heads)
         return [self._declaration.declared()]
 
     def get_supported_kv_cache_layouts(self) -> list[list[str]]:
-        return [["LBNHC"]]
+        return [[self._machine.layout]]
 
     def determine_available_memory(self) -> list[int]:
         fewest = 1 + self._declaration.n_blocks_of_a_request()  # and the null block
@@ -63,7 +72,14 @@ class Executor:
         config, (cache,) = self._config, caches
         for name in vars(cache).keys() & {"hash_block_size", "cache_hit_alignment_tokens"}:  # [worker/gpu_worker.py]
             setattr(config.cache_config, name, getattr(cache, name))
-        self.connector = self._connect(config.kv_transfer_config, bytes_of_a_block(cache))
+        self.connector: Connector
+        if self._machine.own_half:
+            tensors = allocated(config, cache)
+            views = our_views(tensors, self._machine.share)
+            self.memory = TensorMemory(self.memory.slots, views, self._layers, cache.kv_cache_groups)
+            self.connector = OwnHalf(self.memory, config, cache, tensors)
+        else:
+            self.connector = self._connect(config.kv_transfer_config, bytes_of_a_block(cache))
         groups = [self._declaration.group(group) for group in cache.kv_cache_groups]
         self.runner = Runner(config, groups, self._alignment, self.memory, self.connector)
         self.take_draft_token_ids = self.runner.take_draft_token_ids

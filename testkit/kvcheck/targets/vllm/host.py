@@ -5,6 +5,7 @@ import logging
 import os
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_CONFIGURE_LOGGING="0")
+os.environ.update(DO_NOT_TRACK="1", LMCACHE_TRACK_USAGE="false")  # for connectors, which vLLM imports by their names
 logging.getLogger("vllm").setLevel(logging.CRITICAL)
 logging.getLogger("torch._library.triton").setLevel(logging.ERROR)
 

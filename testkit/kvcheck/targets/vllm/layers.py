@@ -16,8 +16,12 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from kvcheck.targets.vllm.asking import call
 from kvcheck.targets.vllm.memory import Layer
 
-_HEAD_SIZE = 512
-"""A token then takes a page of the host's memory, and no offloaded chunk is padded."""
+
+class Heads(NamedTuple):
+    """Those of a layer's keys. By default a token takes a page of the host's memory, so that no chunk is padded."""
+
+    n: int = 1
+    size: int = 512
 
 
 class Group(NamedTuple):
@@ -34,6 +38,7 @@ class _Declaration:
     layers: Mapping[str, Layer]
     wider: str | None
     checkpoint_alignment: int | None
+    heads: Heads
 
     def declared(self) -> dict[str, Any]:
         return {name: self._declare(layer) for name, layer in self.layers.items()}
@@ -42,12 +47,12 @@ class _Declaration:
         raise NotImplementedError
 
     def _keys(self, layer: Layer) -> dict[str, Any]:
-        n_heads, block_size = 2 if layer.kind == self.wider else 1, self.config.cache_config.block_size
-        return {"block_size": block_size, "num_kv_heads": n_heads, "head_size": _HEAD_SIZE, "dtype": torch.float32}
+        n_heads, block_size = self.heads.n * (2 if layer.kind == self.wider else 1), self.config.cache_config.block_size
+        return {"block_size": block_size, "num_kv_heads": n_heads, "head_size": self.heads.size, "dtype": torch.float32}
 
     def _state(self) -> dict[str, Any]:
         cache = self.config.cache_config
-        shape = (cache.block_size, 2 * _HEAD_SIZE)
+        shape = (cache.block_size, 2 * self.heads.n * self.heads.size)
         return {"block_size": cache.mamba_block_size, "shapes": (shape,), "dtypes": (torch.float32,)}
 
     def _keeping(self) -> dict[str, Any]:

@@ -88,11 +88,22 @@ class Memory:
         """The last step that wrote each block."""
         self.slots = slots
 
-    def put(self, id: int, block: Block) -> None:
-        self.blocks[id], self.written_at[id] = block, self.step
+    def zero(self, id: int) -> None:
+        self.blocks[id], self.written_at[id] = Block(ZEROS), self.step
 
-    def open(self, row: RunnerRow, lane: Lane, id: int, length: int) -> list[Slot]:
-        """The lane's slots in a block, to be written."""
+    def copy(self, src: int, dst: int) -> None:
+        self.blocks[dst], self.written_at[dst] = self.blocks[src].copy(), self.step
+
+    def spoil(self, name: str) -> None:
+        """Nothing that it holds may be read again."""
+        self.blocks.update({id: Block(name) for id in self.blocks})
+
+    def held(self, id: int, lane: Lane, length: int) -> list[Slot]:
+        """The lane's slots in a block, of which it has so many."""
+        return self.blocks[id].slots(lane, length)
+
+    def fill(self, row: RunnerRow, lane: Lane, id: int, length: int, start: int, values: Sequence[Slot]) -> None:
+        """Write some of those."""
         block, self.written_at[id] = self.blocks[id], self.step
         if lane not in block.lanes:
             old = next(iter(block.lanes), lane)
@@ -102,7 +113,7 @@ class Memory:
                     raise Breach("a block that held a state was not zeroed", f"It is block {id}.", row.text.query.id)
                 block = self.blocks[id] = Block("another group's bytes")
             block.lanes[lane] = [block.blank] * length
-        return block.lanes[lane]
+        block.lanes[lane][start : start + len(values)] = values
 
     def write(self, row: RunnerRow, lane: Lane, start: int, values: Sequence[Slot]) -> None:
         """[worker/gpu/block_table.py: _compute_slot_mappings_kernel]"""
@@ -112,7 +123,7 @@ class Memory:
                 detail = f"Request {row.text.query.id} writes position {max(start, edge)} there."
                 raise Breach(f"a {lane.layer.kind} layer writes to the null block", detail, row.text.query.id)
             low, high = max(start, edge), min(stop, edge + size)
-            self.open(row, lane, id, size)[low - edge : high - edge] = values[low - start : high - start]
+            self.fill(row, lane, id, size, low - edge, values[low - start : high - start])
 
     def attend(self, row: RunnerRow, lane: Lane, stop: int, ahead: int = 0) -> None:
         """Read all that the step's tokens can see."""
@@ -127,4 +138,4 @@ class Memory:
         )
 
     def read(self, id: int, lane: Lane, length: int) -> list[Slot]:
-        return ["the null block"] * length if id == NULL_BLOCK else self.blocks[id].slots(lane, length)
+        return ["the null block"] * length if id == NULL_BLOCK else self.held(id, lane, length)

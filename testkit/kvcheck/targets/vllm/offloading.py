@@ -38,8 +38,13 @@ class Connector:
             self._has_loaded = True
             self._start_load_kv()
 
+    def await_layers(self) -> None:
+        """`wait_for_layer_load`, of each layer."""
+
     def post_forward(self) -> Any:
         return None
+
+    def close(self) -> None: ...
 
     def _start_load_kv(self) -> None: ...
 

@@ -57,6 +57,7 @@ _SCHEDULER: Menu = {
 _OFFLOAD: Menu = {
     "offload": (None, None, None, "native", "native", "simple"),
     "connector": (None,),
+    "connector_config": (None,),
     "n_offloaded": _mostly(64, 64, 4, 8, 16, far=(2, 1024)),
     "transfer_delay": (0, 1, 2, 5),
     "transfers_in_order": _opt_in(True, False),
@@ -74,6 +75,10 @@ _NATIVE: Menu = {
 }
 CONNECTORS = {"native": "OffloadingConnector", "simple": "SimpleCPUOffloadConnector"}
 OFFLOAD_KEYS = (*_NATIVE, "lazy_offload")
+NOT_FOR_LMCACHE = (
+    *("connector", "connector_config", "transfers_in_order", "transfer_fails_one_in"),
+    *(name for name in _NATIVE if name not in ("blocks_per_chunk", "offload_prompt_only")),
+)
 _SCHEDULER_FIELDS = (*_SCHEDULER, "disable_chunked_mm_input", "disable_hybrid_kv_cache_manager")
 NEEDS = {
     **{name: name for name in (*_CACHE, *_SCHEDULER_FIELDS, *OFFLOAD_KEYS, "enable_mamba_shared_prefix_checkpoint")},
@@ -123,13 +128,17 @@ def config_arguments(options: Options, memory: MemorySpec) -> dict[str, Any]:
         arguments["speculative"] = drafts | by_batch if options.get("dynamic_drafts") else drafts
     if options["offload"] and options["enable_prefix_caching"]:
         extra = _given(options, _NATIVE if options["offload"] == "native" else ["lazy_offload"])
-        arguments["kv_transfer"] = {
-            "kv_connector": CONNECTORS[options["offload"]],
-            "kv_role": "kv_both",
-            "kv_load_failure_policy": options["kv_load_failure_policy"],
-            "kv_connector_extra_config": extra,
-        }
+        arguments["kv_transfer"] = transfer_arguments(options, CONNECTORS[options["offload"]], extra)
     return arguments
+
+
+def transfer_arguments(options: Options, connector: str, extra: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "kv_connector": connector,
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": options["kv_load_failure_policy"],
+        "kv_connector_extra_config": extra,
+    }
 
 
 def _given(options: Options, names: Iterable[str]) -> dict[str, Any]:

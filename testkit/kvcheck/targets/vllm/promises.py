@@ -27,7 +27,7 @@ class Promises:
 
     def __iter__(self) -> Iterator[Promise]:
         options = self.options
-        if not options["enable_prefix_caching"] or options["connector"] or options.get("transfer_fails_one_in"):
+        if not options["enable_prefix_caching"] or options.get("connector") or options.get("transfer_fails_one_in"):
             return
         if self.memory.states and "retention_blocks" not in options:  # such a release names no state that it keeps
             return

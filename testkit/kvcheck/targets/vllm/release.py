@@ -100,7 +100,8 @@ def require_known_orders(output: Any) -> None:
 
 def _parts(output: Any) -> Iterator[Any]:
     yield from (output, output.scheduled_cached_reqs, *output.scheduled_new_reqs)
-    if transfers := output.kv_connector_metadata:
+    transfers = output.kv_connector_metadata
+    if any(base.__name__ in _FIELDS for base in type(transfers).__mro__):  # others go to their connector's own half
         yield transfers
         yield from (job for name in ("load_jobs", "store_jobs") for job in getattr(transfers, name, {}).values())
 

@@ -11,7 +11,7 @@ from kvcheck.ext import Breach
 from kvcheck.targets.vllm.asking import call, flushes_first
 from kvcheck.targets.vllm.images import Encoder
 from kvcheck.targets.vllm.layers import Group
-from kvcheck.targets.vllm.memory import SCRATCH, ZEROS, Block, Lane, Memory, RunnerRow
+from kvcheck.targets.vllm.memory import SCRATCH, Lane, Memory, RunnerRow
 from kvcheck.targets.vllm.offloading import Connector
 from kvcheck.targets.vllm.states import States, move_to_the_steps_end, save_crossed_edges
 
@@ -67,6 +67,7 @@ class Runner:
             self._connector.flush()
         if getattr(output, "has_sync_kv_loads", True):  # a release without the field starts all loads here
             self._connector.start_loads()
+        self._connector.await_layers()
         self._forward(rows, output)
         result = call(
             ModelRunnerOutput,
@@ -116,12 +117,12 @@ class Runner:
             if cached.new_block_ids[i] is not None:
                 self._append(row, cached.new_block_ids[i])
         for id in output.new_block_ids_to_zero or ():
-            memory.put(id, Block(ZEROS))
+            memory.zero(id)
         if copies := output.kv_cache_block_copies:  # [worker/utils.py: copy_kv_cache_blocks_inplace]
             _require({src for src, _ in copies}.isdisjoint(dst for _, dst in copies), "block copies are chained")
             self.counts["block copies"] += len(copies)
             for src, dst in copies:
-                memory.put(dst, memory.blocks[src].copy())
+                memory.copy(src, dst)
 
     def _append(self, row: RunnerRow, blocks: Sequence[list[int]]) -> None:
         """A table only grows: the runner is not told of blocks that are freed [worker/gpu/block_table.py]."""

@@ -20,6 +20,7 @@ from kvcheck.targets.vllm.memory import Block
 core.freeze_gc_heap = functools.cache(core.freeze_gc_heap)  # once is enough, and it takes longer than a case
 
 _STEPS_TO_IDLE = 200
+_STALE = "what was computed before a reset"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,11 +152,13 @@ class VllmServer:
             done = False
         if not done:
             raise Declined("some blocks are in use")
-        for blocks in (self._executor.memory.blocks, self._executor.connector.transfers.host):
-            blocks.update({id: Block("what was computed before a reset") for id in blocks})
+        self._executor.memory.spoil(_STALE)
+        host = self._executor.connector.transfers.host
+        host.update({id: Block(_STALE) for id in host})
 
     def counts(self) -> Mapping[str, int]:
         return self._slots.counts() + self._executor.runner.counts + self._executor.connector.counts
 
     def close(self) -> None:
         self._core.scheduler.shutdown()
+        self._executor.connector.close()

@@ -85,14 +85,14 @@ class States:
         return [state, state] + [SCRATCH] * (self._length - 2)
 
     def _slots(self, row: RunnerRow, column: int) -> list[Slot]:
-        return self._memory.blocks[row.block(self._lane, column)].slots(self._lane, self._length)
+        return self._memory.held(row.block(self._lane, column), self._lane, self._length)
 
     def _write(self, row: RunnerRow, column: int, values: list[Slot]) -> None:
         self._write_block(row, row.block(self._lane, column), values)
 
     def _write_block(self, row: RunnerRow, id: int, values: list[Slot]) -> None:
         if id != NULL_BLOCK:  # the kernels take that for padding
-            self._memory.open(row, self._lane, id, self._length)[: len(values)] = values
+            self._memory.fill(row, self._lane, id, self._length, 0, values)
 
 
 def move_to_the_steps_end(groups: Sequence[States], rows: Sequence[RunnerRow], block_size: int) -> None:

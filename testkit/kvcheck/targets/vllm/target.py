@@ -1,16 +1,17 @@
 """vLLM as a target. The library is imported when the first case runs."""
 
 import importlib
+import importlib.metadata
 import pprint
 from pathlib import Path
 from typing import Any
 
-from kvcheck import AnyModel, Case, Features, Outcome, Server, Unsupported, Update, UsageError
-from kvcheck.ext import Options, Reproducer, described, options_of, version_of
-from kvcheck.targets.vllm import release
+from kvcheck import AnyModel, Case, Features, Outcome, Server, Unsupported, Update
+from kvcheck.ext import Drawn, Options, Reproducer, described, options_of, version_of
+from kvcheck.targets.lmcache import offload as lmcache
+from kvcheck.targets.vllm import connectors, release
 from kvcheck.targets.vllm.memory import Layer
 from kvcheck.targets.vllm.options import (
-    CONNECTORS,
     Menu,
     config_arguments,
     habits,
@@ -18,12 +19,14 @@ from kvcheck.targets.vllm.options import (
     layers_of,
     menu_for,
     n_adapters,
+    transfer_arguments,
     wider_kind,
 )
 from kvcheck.targets.vllm.promises import LEVERS, Promises
 from kvcheck.targets.vllm.transfers import Link
 
-_QUOTED = "host asking memory layers states images transfers offloading runner executor configuration server"
+_QUOTED = """host asking memory layers states images transfers offloading tensors own_half runner executor configuration
+server"""
 """In the order that a reproducer needs them."""
 _SETUP = """\
 def start():
@@ -39,7 +42,7 @@ class VllmTarget:
     examples = 100
     distribution = "vllm"
     releases = release.TESTED
-    replaces = ("the worker",)
+    replaces: tuple[str, ...] = ("the worker",)
     devices = ("cpu",)
     install = "pip install vllm; or, without a GPU, use the python that ci/install-vllm prints"
 
@@ -47,16 +50,17 @@ class VllmTarget:
         release.load()  # on a busy machine, it would count as a step that hangs
 
     def options(self, model: AnyModel) -> Menu:
-        return {name: values for name, values in menu_for(model.memory_spec).items() if name not in release.lacking()}
+        menu = {name: values for name, values in menu_for(model.memory_spec).items() if name not in release.lacking()}
+        return menu | {"offload": Drawn(menu["offload"]).or_set_to("lmcache"), **lmcache.menu(model.memory_spec)}
 
     def features(self, model: AnyModel, options: Options) -> Features:
         drops_requests = options.get("transfer_fails_one_in") and options["kv_load_failure_policy"] == "fail"
         block_size = options["block_size"]
-        return Features(
+        features = Features(
             capacity=options["n_ctx"],
             pool=0 if drops_requests else None,  # the server itself holds that only a failed load may cause that
             fields=("n", "seed", "salt", "cache", "priority", "images", *(["adapter"] if n_adapters(options) else [])),
-            actions=("reset",),
+            actions=("reset",) if _can_reset(options) else (),
             edges=(block_size, block_size, 2 * block_size, min(options["n_batch"], options["n_ctx"])),
             events=("hits", "preemptions", "restores", "failed transfers", "block copies", "rejected drafts"),
             promises=[*Promises(model.memory_spec, options)],
@@ -66,6 +70,7 @@ class VllmTarget:
             image_size=options["image_size"],
             as_worker=True,
         )
+        return lmcache.features(features, model.memory_spec, options) if lmcache.is_chosen(options) else features
 
     def start(self, model: AnyModel, options: Options) -> Server:
         release.load()
@@ -84,11 +89,12 @@ class VllmTarget:
                     raise
 
         try:
-            config = configure(**_config(model, options))
             machine = Machine(**_machine(model, options), inspect=release.require_known_orders)
-            return _Refusing(config, machine, Habits(**habits(options)))
+            if lmcache.is_chosen(options):
+                return lmcache.start(model.memory_spec, options, machine, Habits(**habits(options)))
+            return _Refusing(configure(**_config(model, options)), machine, Habits(**habits(options)))
         except Exception as error:
-            if version_of(self) not in release.TESTED and isinstance(error, ImportError | AttributeError | TypeError):
+            if version_of(self) not in self.releases and isinstance(error, ImportError | AttributeError | TypeError):
                 raise release.refusal(described(error)[0]) from None
             if words := release.words_of_refusal(error):
                 raise Unsupported(f"vLLM refuses the options: {words}") from None
@@ -98,31 +104,43 @@ class VllmTarget:
         release.load()
         model, options = case.build_model(), options_of(self, case)
         parts = {"config": _config(model, options), "machine": _machine(model, options), "habits": habits(options)}
-        setup = _SETUP.format(**{name: _written(part) for name, part in parts.items()})
         modules = [importlib.import_module(f"{__package__}.{name}") for name in _QUOTED.split()]
-        title = f"Written for vLLM {version_of(self)}. It needs no GPU."
+        setup, engines = _SETUP, f"vLLM {importlib.metadata.version('vllm')}"
+        if lmcache.is_chosen(options):
+            parts |= lmcache.parts(model.memory_spec, options)
+            setup, modules, engines = lmcache.SETUP, modules + lmcache.quoted(), f"{lmcache.named()} on {engines}"
+        setup = setup.format(**{name: _written(part) for name, part in parts.items()})
+        title = f"Written for {engines}. It needs no GPU."
         return Reproducer(title=title, modules=modules, setup=setup, start="start()").write(outcome, folder)
 
 
 def _config(model: AnyModel, options: Options) -> dict[str, Any]:
+    if lmcache.is_chosen(options):
+        return lmcache.engine_arguments(options, model.memory_spec)
     if not options["connector"]:
         return config_arguments(options, model.memory_spec)
     module, _, name = str(options["connector"]).partition(":")
-    arguments = config_arguments({**options, "offload": _half_for(module, name)}, model.memory_spec)
-    arguments.get("kv_transfer", {}).update(kv_connector=name, kv_connector_module_path=module)
+    arguments = config_arguments({**options, "offload": _stand_in_for(options)}, model.memory_spec)
+    if _has_own_half(options):
+        arguments["kv_transfer"] = transfer_arguments(options, name, {})
+        if not options.get("disable_hybrid_kv_cache_manager"):  # vLLM then asks the connector
+            arguments["scheduler"].pop("disable_hybrid_kv_cache_manager", None)
+    if transfer := arguments.get("kv_transfer"):
+        transfer.update(kv_connector=name, kv_connector_module_path=module)
+        transfer["kv_connector_extra_config"].update(connectors.extra_config(options["connector_config"]))
     return arguments
 
 
-def _half_for(module: str, name: str) -> str:
-    """Which of the worker's halves a user's connector needs."""
-    try:
-        bases = {base.__name__ for base in getattr(importlib.import_module(module), name).__mro__}
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise UsageError(f"connector must be an importable module:Class. {described(error)[0]}") from None
-    for half, base in CONNECTORS.items():
-        if base in bases:
-            return half
-    raise UsageError(f"kvcheck cannot be the worker's half of {name}: it extends no {' or '.join(CONNECTORS.values())}")
+def _stand_in_for(options: Options) -> str | None:
+    return connectors.stand_in_for(connectors.named(options["connector"]))
+
+
+def _has_own_half(options: Options) -> bool:
+    return bool(options.get("connector")) and not _stand_in_for(options)
+
+
+def _can_reset(options: Options) -> bool:
+    return not _has_own_half(options) or connectors.can_reset(connectors.named(options["connector"]))
 
 
 def _machine(model: AnyModel, options: Options) -> dict[str, Any]:
@@ -134,7 +152,11 @@ def _machine(model: AnyModel, options: Options) -> dict[str, Any]:
         "largest_image": options["image_size"],
         "n_spare_blocks": options["n_spare_blocks"],
         "n_offloaded": options["n_offloaded"],
-        "link": Link(options["transfer_delay"], options["transfers_in_order"], options.get("transfer_fails_one_in", 0)),
+        **({"own_half": True} if _has_own_half(options) else {}),
+        **(lmcache.machine_arguments(options) if lmcache.is_chosen(options) else {}),
+        "link": Link(
+            options["transfer_delay"], options.get("transfers_in_order", True), options.get("transfer_fails_one_in", 0)
+        ),
     }
 
 
