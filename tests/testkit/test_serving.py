@@ -207,6 +207,9 @@ def test_an_option_may_be_set_to_a_value_that_is_never_drawn():
         def options(self, model):
             return {**super().options(model), "mood": Drawn(("calm", "calm")).or_set_to("wild")}
 
+        def features(self, model, options):
+            return super().features(model, {name: options[name] for name in options.keys() - {"mood"}})
+
     assert all("mood" not in drawn_case(Reserved(), "llama", 0, i).context.changed() for i in range(12))
     assert options_of(Reserved(), case_of(Request("a", (1,)), mood="wild"))["mood"] == "wild"
     with pytest.raises(kvcheck.UsageError, match="mild"):
