@@ -75,7 +75,7 @@ def test_shifts_are_exact_on_one_layer_and_not_judged_on_two():
     outcome = kvcheck.run_case("llama-server", case)
     assert (outcome.failure, outcome.served[1].reused, outcome.served[2].n_generated) == (None, 4, 5)
     on_two = kvcheck.run_case("llama-server", Case("llama", ops, {}, case.context))
-    assert (on_two.failure, on_two.unsupported, on_two.served[1].reused) == (None, "", 4)
+    assert (on_two.failure, on_two.unsupported, on_two.served[1].reused) == (None, None, 4)
 
 
 @llama_cpp
