@@ -89,3 +89,42 @@ def test_near_ties_of_sparse_attention_are_judged(cache_type):
 @pytest.mark.parametrize("options", [{"cache_type": "q4_0"}, {"cache_type_v": "f16"}], ids=str)
 def test_a_type_that_the_target_does_not_draw_is_not_run(options):
     assert "the target has no cache_type" in kvcheck.run_case("engine", case_of(**options)).unsupported
+
+
+def hits_of_a_coarse_server(send):
+    """Our own server, said to have a cache of q4_0. `send` may change a query that uses the cache."""
+
+    class Coarse(type(kvcheck.load_target("server"))):
+        def features(self, model, options):
+            coarse = {"cache_type": "q4_0", "arithmetic": kvcheck.Arithmetic(rounds_alone=True)}
+            return dataclasses.replace(super().features(model, options), **coarse)
+
+        def start(self, model, options):
+            server = super().start(model, options)
+            sound = server.send
+            server.send = lambda query: sound(send(query) if query.cache else query)
+            return server
+
+    text = tuple(range(1, 18))
+    ops = kvcheck.Request("a", text), kvcheck.Wait(), kvcheck.Request("b", (*text, 50)), kvcheck.Wait()
+    return kvcheck.run_case(Coarse(), kvcheck.Case("llama", ops, context=kvcheck.ServerOptions()))
+
+
+def with_another_fourth_token(query):
+    return dataclasses.replace(query, prompt=(*query.prompt[:3], 127, *query.prompt[4:]))
+
+
+def test_one_wrong_token_in_a_server_s_hit_shows_in_q4_0():
+    failure = hits_of_a_coarse_server(with_another_fourth_token).failure
+    assert (failure.kind, failure.request, failure.by_own_route) == ("wrong logits", "b", True)
+
+
+@pytest.mark.parametrize(
+    "send",
+    [lambda query: query, lambda query: with_another_fourth_token(query) if query.prompt[0] == 1 else query],
+    ids=["sound", "it hangs on the tokens"],
+)
+def test_a_server_s_hit_that_does_not_always_differ_is_judged_and_passes(send):
+    outcome = hits_of_a_coarse_server(send)
+    assert outcome.failure is None
+    assert [(each.obstacle, n) for each, n in outcome.checks.items() if each.check == "routes"] == [("", 1)]

@@ -131,6 +131,9 @@ class Check:
     def on_token(self, answer: Answer, index: int, token: ComparedToken) -> None:
         """A token of completion `index` has been compared with the oracle's."""
 
+    def on_second_answer(self, answer: Answer, token: ComparedToken) -> None:
+        """The first token of a hit has been compared with that of a fresh server, which reused nothing."""
+
     def on_influence(self, influence: Influence) -> None:
         """Self-replay has judged a case on a model with a window."""
 

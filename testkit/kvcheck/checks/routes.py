@@ -1,7 +1,8 @@
 """Where rounding blunts the oracle, a row is what the target itself gives with no copy, restore or rewind."""
 
-from kvcheck.checks.check import Check, ComparedRow, Failed
+from kvcheck.checks.check import Check, ComparedRow, ComparedToken, Failed
 from kvcheck.checks.logits import WRONG_LOGITS
+from kvcheck.protocols.client import Answer
 
 
 class Routes(Check):
@@ -20,5 +21,21 @@ class Routes(Check):
                 patch=record.place,
                 error=distance.error,
                 allowed=distance.tolerance,
+                by_own_route=True,
+            )
+
+    def on_second_answer(self, answer: Answer, token: ComparedToken) -> None:
+        query, distance = answer.query, token.distance
+        self.count(obstacle=distance.obstacle)
+        if distance.is_wrong:
+            raise Failed(
+                WRONG_LOGITS,
+                f"the logprobs of token 1 of request {query.id}, which reused {answer.reused} of {len(query.prompt)} "
+                f"tokens, are off by {distance.error:.2g} (tolerance {distance.tolerance:.2g}) "
+                "from those of a fresh server with the same type of cache",
+                request=query.id,
+                pos=len(query.prompt),
+                error=distance.error * token.scale,
+                allowed=distance.tolerance * token.scale,
                 by_own_route=True,
             )

@@ -24,7 +24,7 @@ from kvcheck.protocols.serving import Features
 from kvengine import Model
 
 _NO_LOGPROB = Distance(obstacle=NO_LOGPROB)
-_USUAL_SCALE = 4.0
+USUAL_SCALE = 4.0
 """Taken as the size of logits that we cannot see. A trained model's are about this large, or larger."""
 
 
@@ -122,7 +122,7 @@ class UncachedJudge(_Rounding):
         n_tokens = len(answer.completions[index])
         for i in range(n_tokens):
             if i in (0, n_tokens - 1):
-                yield ComparedToken(i, self._distance(answer, index, i), scale=_USUAL_SCALE)
+                yield ComparedToken(i, self._distance(answer, index, i), scale=USUAL_SCALE)
             else:
                 yield ComparedToken(i, Distance(obstacle="self-replay asks only about the first and the last token"))
 
@@ -150,7 +150,7 @@ def apart(one: list[Token], other: list[Token]) -> float | None:
     errors = [a - b for a, b in zip(one[0].top, other[0].top, strict=False)] if one and other else []
     if not errors:
         return None
-    return float(np.nan_to_num(np.sqrt(np.mean(np.square(errors))), nan=np.inf) / _USUAL_SCALE)
+    return float(np.nan_to_num(np.sqrt(np.mean(np.square(errors))), nan=np.inf) / USUAL_SCALE)
 
 
 def judge_for(case: Case, features: Features, client: Client, noise: Callable[[], float]) -> Judge | None:

@@ -34,8 +34,8 @@ from kvcheck.running.logits import Decoded
 from kvengine import Refused
 from kvengine.ext import HostArray
 
-_N_RETELLINGS = 5
-_OVER_SPREAD = 3
+N_RETELLINGS = 5
+OVER_SPREAD = 3
 _EXACT_TIE = 1e-12
 _SHIFTED = Distance(obstacle="several shifts in a row may each have rounded the keys")
 _NO_ROUTE = Distance(obstacle="the target cannot take the row's own route")
@@ -114,7 +114,7 @@ class SecondLook:
         """The first telling has the case's own tokens. Each further one is of the rows that have always differed."""
         errors: dict[Record, list[float]] = {record: [] for record in records}
         spreads = dict.fromkeys(records, 0.0)
-        for telling in range(_N_RETELLINGS + 1):
+        for telling in range(N_RETELLINGS + 1):
             got = self._retold(errors, telling) if telling else {each: self._due[each].got for each in errors}
             wanted = self._by_own_routes(errors, telling)
             for record in [*errors]:
@@ -126,12 +126,12 @@ class SecondLook:
                     self._settle(record, Distance(error, self._due[record].allowed), errors)
             for record, spread in self._spreads(errors, wanted, telling).items():
                 spreads[record] = max(spreads[record], spread)
-                if np.median(errors[record]) <= _OVER_SPREAD * spreads[record]:
+                if np.median(errors[record]) <= OVER_SPREAD * spreads[record]:
                     self._settle(record, _NOISY, errors)
             if not errors:
                 return
         for record, (error, *_) in errors.items():
-            allowed = max(self._due[record].allowed, _OVER_SPREAD * spreads[record])
+            allowed = max(self._due[record].allowed, OVER_SPREAD * spreads[record])
             self._distances[record] = Distance(error, allowed) if error > allowed else _NOISY
 
     def _settle(self, record: Record, distance: Distance, open_rows: dict[Record, list[float]]) -> None:

@@ -27,9 +27,10 @@ from kvcheck.protocols.serving import Features, ServingTarget
 from kvcheck.protocols.serving_setup import options_of
 from kvcheck.running.guard import Watcher, aside, guarded, unwatched
 from kvcheck.running.influence import influences
-from kvcheck.running.judges import apart, judge_for
+from kvcheck.running.judges import USUAL_SCALE, apart, judge_for
 from kvcheck.running.logits import tally_of
 from kvcheck.running.remembering import once
+from kvcheck.running.second_answers import is_due, second_answers
 from kvcheck.running.states import rare_states
 from kvcheck.running.tampering import tampered
 from kvcheck.running.trial import FIRST_TOKENS, Trial, WayIn, filler
@@ -75,6 +76,7 @@ class ServingTrial(Trial):
             with contextlib.closing(server):
                 self._serve(Client(tampered(server, self.case), self._stir), probe=probe)
                 counts.update(server.counts())
+            self._look_again()
             for check in self.checks:
                 check.on_counts(self._features, counts)
         except Failed as failed:
@@ -157,6 +159,21 @@ class ServingTrial(Trial):
             self.end(*sent)
         if probe:
             self._probe()
+
+    def _look_again(self) -> None:
+        if not is_due(self.case, self._features):
+            return
+        own = {op.id for op in self.case.ops if isinstance(op, Request) and not op.novel}
+        hits = {id: each for id, each in self._answers.items() if id in own and each.reused and each.completions[0]}
+        for answer, distance in second_answers(self.case, hits, self._answers_to):
+            for check in self.checks:
+                check.on_second_answer(answer, ComparedToken(0, distance.eased(self.case.leniency), USUAL_SCALE))
+
+    def _answers_to(self, case: Case) -> Mapping[str, Answer]:
+        """There are none if it fails, as that proves nothing about this case."""
+        trial = _Unjudged(self.target, case, explain=False, watch=unwatched)
+        with aside(self.watch, case):
+            return {} if trial.run(probe=False).failure else trial._answers
 
     def _probe(self) -> None:
         features = self._features
@@ -293,3 +310,11 @@ class ServingTrial(Trial):
 class _UpToTheCeiling(ServingTrial):
     def noise(self) -> float:
         return math.inf
+
+
+class _Unjudged(ServingTrial):
+    def _compare(self, answer: Answer) -> None:
+        pass
+
+    def _look_again(self) -> None:
+        pass

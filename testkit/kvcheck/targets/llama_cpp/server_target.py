@@ -163,6 +163,8 @@ class LlamaServerTarget(FromABuild):
         _save(model, options, folder)
         plain = {**self._defaults(model), "n_seq_max": 1, "n_ctx": 2 * options["n_ctx"]}
         plain |= {name: options[name] for name in _SWITCHES.values() if name in options}
+        if outcome.failure and outcome.failure.by_own_route:
+            plain = dict(options)  # it must round alike
         own, plainly = self._arguments(model, options), self._arguments(model, plain)
         shifts_at = self.features(model, options).capacity if options["context_shift"] else 0
         title = f"Written for llama-server {self.version}, which it takes from $LLAMA_SERVER."
