@@ -32,7 +32,8 @@ TWO_DECODES = (Decode((Feed((0,), tuple(range(5, 17))),)), Decode((Feed((0,), (3
 
 def make(output, arch=None, like=None, settings=(), dtype="f32"):
     given = {"arch": arch, "like": like, "lib": None, "output": output, "settings": list(settings)}
-    return call("make", {**given, "seed": 0, "dtype": dtype, "for_mlx_lm": False})
+    plain = dict.fromkeys(("for_mlx_lm", "vision", "adapter", "keep_tokenizer"), False)
+    return call("make", {**given, **plain, "seed": 0, "dtype": dtype, "says": None, "adapter_seed": None})
 
 
 def saved(folder, arch, **settings):

@@ -33,6 +33,7 @@ STEPS = {
     "adapted request": "a request with an adapter",
     "request with an image": "a request with an image",
     "uncached request": "a request that may reuse nothing",
+    "sampled request": "a request that samples",
     "bare continuation": "a request that goes on from an answer and adds nothing",
     "abort": "aborting a request",
     "save_slot": "saving a slot",

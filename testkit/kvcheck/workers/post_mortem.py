@@ -35,8 +35,13 @@ def post_mortem(journal: Iterable[Event], status: int, stderr: str, timeout: flo
         failure = Failure(HANG, f"no answer within {timeout:g} s", stderr)
     else:
         failure = Failure(CRASH, ": ".join((f"the process {how}", *stderr.splitlines()[-1:])), stderr)
-    if asides and (other := asides[-1].case):
-        return case, Outcome(
-            tuple(steps), unsupported=f"in a run that the oracle needs, {failure.message}", instead=other
-        )
-    return case, Outcome(tuple(steps), failure, Tally(n_ops=sum(step.status is not Status.NOT_SENT for step in steps)))
+    tally = Tally(n_ops=sum(step.status is not Status.NOT_SENT for step in steps))
+    return case, Outcome(tuple(steps), failure, tally, instead=asides[-1].case if asides else None)
+
+
+def blamed(outcome: Outcome) -> Outcome:
+    """A death in a run that the oracle needs is no failure of the case. That run is tried by itself."""
+    if outcome.failure is None or outcome.instead is None:
+        return outcome
+    why = f"in a run that the oracle needs, {outcome.failure.message}"
+    return Outcome(outcome.steps, unsupported=why, instead=outcome.instead)

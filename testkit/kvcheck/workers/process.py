@@ -19,7 +19,7 @@ from kvcheck.registry.choice import TargetChoice
 from kvcheck.registry.entry_points import package_of
 from kvcheck.workers import guest
 from kvcheck.workers.messages import Exited, Job, Setup, received, send
-from kvcheck.workers.post_mortem import post_mortem
+from kvcheck.workers.post_mortem import blamed, post_mortem
 
 # One thread each, since jobs are the parallelism; and no debugger attached to every abort.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GGML_NO_BACKTRACE"), "1")
@@ -47,9 +47,9 @@ class Worker:
             # An earlier case may have corrupted the process, so this one is blamed only if it does it alone.
             again = self._attempt(job)
             if isinstance(again, tuple) and (not again[1].failure or _is_a_controls(*again)):
-                return reply[0], replace(reply[1], failure=replace(failure, flaky=True))
-            return again
-        return reply
+                return reply[0], replace(reply[1], failure=replace(failure, flaky=True), instead=None)
+            reply = again
+        return (reply[0], blamed(reply[1])) if self._fresh else reply
 
     def stop(self) -> None:
         """From any thread. The job that is under way raises `OutOfTime`."""

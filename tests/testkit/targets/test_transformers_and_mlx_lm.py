@@ -291,11 +291,9 @@ def test_a_reproducer_is_a_pytest_test_too(name, faulty, tmp_path, pytester):
 
 
 @pytest.mark.needs("transformers")
-def test_a_quirk_is_sent_only_in_a_strict_run():
-    known_entries("transformers")
-    case = case_of("bloom", [decode(s0=[1], s1=[1, 2])], cache="static")
-    assert kvcheck.replay(case, "transformers").steps[0].status is Status.NOT_SENT
-    assert kvcheck.replay(dataclasses.replace(case, strict=True), "transformers").failure.kind is Kind.EXCEPTION
+def test_a_static_cache_takes_the_masks_of_generate_with_alibi_too():
+    outcome = kvcheck.replay(case_of("bloom", [decode(s0=[1], s1=[1, 2])], cache="static"), "transformers")
+    assert (outcome.steps[0].status, outcome.failure) == (Status.ACCEPTED, None)
 
 
 @pytest.mark.needs("transformers")
