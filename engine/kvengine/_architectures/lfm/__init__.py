@@ -58,7 +58,8 @@ class Lfm2(_Lfm[Lfm2Params]):
 
     def courtesy_keys(self, hp: Lfm2Params, format: Format) -> Mapping[str, Any]:
         unadjusted = {"block_auto_adjust_ff_dim": False, "block_multiple_of": 1, "block_ffn_dim_multiplier": 1.0}
-        return {} if format == "gguf" else {"block_dim": hp.n_embd, "block_ff_dim": hp.n_ff, **unadjusted}
+        sizes = {"block_dim": hp.n_embd, "conv_dim": hp.n_embd, "block_ff_dim": hp.n_ff}
+        return {} if format == "gguf" else sizes | unadjusted
 
     def file_keys(self, hp: Lfm2Params, format: Format) -> dict[str, Any]:
         if format == "gguf" or not hp.window:
