@@ -29,12 +29,14 @@ def catalogues():
 
 def files():
     """The text of each, by its path."""
-    texts = {}
+    texts, owners = {}, {}
     for target, declarations, faults in catalogues():
-        texts |= {f"findings/{target}/{place}": fault["case"] for place, fault in faults.items()}
-        texts[f"findings/{target}/README.md"] = page(target, declarations, faults)
+        if (owner := owners.setdefault(declarations.catalogue, target)) == target:  # those that share it share its page
+            texts |= {f"findings/{target}/{place}": fault["case"] for place, fault in faults.items()}
+            texts[f"findings/{target}/README.md"] = page(target, declarations, faults)
+        shown = {place: fault for place, fault in faults.items() if target in fault.get("shown_by", [target])}
         for version in declarations.releases:
-            texts[f"known/{target}-{FILE_NAMES.get(version, version)}.toml"] = known_file(target, version, faults)
+            texts[f"known/{target}-{FILE_NAMES.get(version, version)}.toml"] = known_file(target, version, shown, owner)
     return texts
 
 
@@ -55,20 +57,21 @@ def page(target, declarations, faults):
         for place, fault in listed.items():
             facts = {name: fault[key] for key, name in DETAILS.items() if key in fault}
             facts |= {"Only on": ", ".join(fault["backend"])} if "backend" in fault else {}
+            facts |= {"Shown by": ", ".join(f"`{each}`" for each in fault["shown_by"])} if "shown_by" in fault else {}
             facts |= {"Fails in": ", ".join(fault["versions"]), "Case": f"[`{Path(place).name}`]({place})"}
             parts += [f"### {fault['title']}", fault["cause"], "\n".join(f"- {k}: {v}" for k, v in facts.items())]
     return "\n\n".join(parts) + "\n"
 
 
-def known_file(target, version, faults):
-    parts = [f"# Faults of {target} {version}. findings/{target}/README.md describes each.\n# {NOTICE}\nformat = 1\n"]
+def known_file(target, version, faults, owner):
+    parts = [f"# Faults of {target} {version}. findings/{owner}/README.md describes each.\n# {NOTICE}\nformat = 1\n"]
     for place, fault in faults.items():
         for pattern in fault["pattern"]:
-            if version in pattern.get("versions", fault["versions"]):
+            if version in pattern.get("versions", fault["versions"]) and pattern.get("target", target) == target:
                 entry = {"target": target, "version": version, "arch": "*", **pattern, "reason": f"{fault['title']}."}
                 entry.pop("versions", None)
                 entry |= {"backend": fault["backend"]} if "backend" in fault else {}
-                entry["case"] = entry.pop("case", f"../findings/{target}/{place}").strip()
+                entry["case"] = entry.pop("case", f"../findings/{owner}/{place}").strip()
                 entry = {key: value for key, value in entry.items() if value != ""}
                 if "when" in entry:
                     entry["when"] = tomlkit.inline_table()

@@ -29,6 +29,7 @@ class _File:
     case: Text
     pattern: Annotated[list[Any], "entries that each start with [[pattern]], in double brackets"]
     backend: Annotated[list[str], "a list of backends, each in quotes"] = field(default_factory=list)
+    shown_by: Annotated[list[str], "a list of targets, each in quotes"] = field(default_factory=list)
     affects: Text = ""
     steps: Text = ""
     effect: Text = ""
@@ -37,6 +38,7 @@ class _File:
 @dataclass(frozen=True, kw_only=True)
 class _Pattern(PatternFields):
     versions: _Versions = field(default_factory=list)
+    target: Text = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,8 @@ class CataloguedFault:
     """The ways in which it shows, in any version, each after the architectures that it is for."""
     backends: Sequence[str] = ()
     """Those on which it shows, unless that is all."""
+    shown_by: Sequence[str] = ()
+    """Where targets share a catalogue: those that show it."""
 
     def explains(self, case: Case, outcome: Outcome, run: Callable[[Case], Outcome]) -> Pattern | None:
         """The pattern that a failure fits, if the failure also goes away without what that pattern needs."""
@@ -61,7 +65,8 @@ class CataloguedFault:
 
 def catalogue_of(target: object) -> Sequence[CataloguedFault]:
     folder = declared(target).catalogue
-    return () if folder is None else _read_folder(Path(folder))
+    faults = () if folder is None else _read_folder(Path(folder))
+    return [each for each in faults if not each.shown_by or getattr(target, "name", None) in each.shown_by]
 
 
 @functools.cache
@@ -78,6 +83,6 @@ def _read_fault(path: Path) -> CataloguedFault:
         fields = [read_fields(_Pattern, each, "a pattern") for each in file.pattern]
         patterns = [(each.archs, each.pattern()) for each in fields]
         citation = Citation(path.stem, file.title, file.cause)
-        return CataloguedFault(citation, parse_unbuilt(file.case), patterns, file.backend)
+        return CataloguedFault(citation, parse_unbuilt(file.case), patterns, file.backend, file.shown_by)
     except (tomllib.TOMLDecodeError, UsageError) as error:
         raise UsageError(f"{path}: {error}") from None
