@@ -35,7 +35,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    names = ", ".join(("llama.cpp", NEWEST, OLDER, GPU, "vllm", "lmcache", "cuda", "hub", *MODULES, *PROGRAMS))
+    names = ", ".join(
+        ("llama.cpp", NEWEST, OLDER, GPU, "vllm", "vllm-engine", "lmcache", "cuda", "hub", *MODULES, *PROGRAMS)
+    )
     config.addinivalue_line("markers", f"needs(*names): needs one or more of {names}")
 
 

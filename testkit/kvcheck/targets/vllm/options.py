@@ -20,10 +20,10 @@ def _opt_in(default: Any, *others: Any) -> tuple[Any, ...]:
 
 
 _MACHINE: Menu = {
-    "n_ctx": _mostly(32, 16, 17, 24, 33, 48, 64, far=(127, 256, 1025), weight=6),
+    "n_ctx": _mostly(32, 17, 24, 33, 48, 64, 64, 96, far=(16, 127, 256, 1025), weight=5),
     "n_seq_max": _mostly(8, 8, 16, 16, 4, 3, 2, far=(1, 1, 17, 64)),
     "n_batch": _mostly(64, 64, 128, 32, 17, 16, 8, 5, far=(1, 4, 255, 2048)),
-    "block_size": _mostly(4, 4, 2, 8, far=(1, 3, 16, 16, 64)),
+    "block_size": _mostly(4, 4, 2, 8, 16, 16, far=(1, 3, 32, 32, 64)),  # real attention takes multiples of 16
     "n_spare_blocks": _mostly(16, 32, 8, 4, 2, 0, far=(1, 64, 1023)),
     "max_loras": (2, 1),
     "image_size": (6, 2, 17),
@@ -86,7 +86,6 @@ NEEDS = {
     "matches_per_block": "prefix_match_unit",
     "dynamic_drafts": "num_speculative_tokens_per_batch_size",
     "transfer_fails_one_in": "failed_recving",
-    "checkpoint_alignment": "prefill_checkpoint_alignment",
 }
 """For each option that a release may lack, vLLM's name for it."""
 
@@ -108,7 +107,6 @@ def menu_for(memory: MemorySpec) -> Menu:
     if "full" not in kinds:  # the simple connector asserts that some layer is, as it starts
         menu["offload"] = tuple(each for each in menu["offload"] if each != "simple")
     if "state" in kinds:
-        menu["checkpoint_alignment"] = (1, 1, None, None, 2)
         menu["drafts_span_blocks"] = _opt_in(False, True)
         menu["matches_per_block"] = (1, 1, 2, 4)
         menu["enable_mamba_shared_prefix_checkpoint"] = (False, True)

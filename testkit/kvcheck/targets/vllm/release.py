@@ -81,8 +81,6 @@ def lacking() -> tuple[str, ...]:
 
     classes = (config.CacheConfig, config.SchedulerConfig, config.SpeculativeConfig, KVConnectorOutput)
     names = {name for each in classes for name in parameters(each)}
-    if source("model_executor/layers/mamba/checkpoint.py"):
-        names.add("prefill_checkpoint_alignment")
     for files in _CONNECTORS:  # their options are the keys of a dictionary
         names.update(key for key in OFFLOAD_KEYS if f'"{key}"' in source(files))
     return tuple(option for option, name in NEEDS.items() if name not in names)

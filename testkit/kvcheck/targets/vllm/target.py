@@ -11,6 +11,7 @@ from kvcheck.ext import Drawn, Options, Reproducer, described, options_of, versi
 from kvcheck.targets.lmcache import offload as lmcache
 from kvcheck.targets.vllm import connectors, release
 from kvcheck.targets.vllm.memory import Layer
+from kvcheck.targets.vllm.models import alignments_of, menu_of, require_the_architecture, sizes_for_the_real_runner
 from kvcheck.targets.vllm.options import (
     Menu,
     config_arguments,
@@ -51,7 +52,8 @@ class VllmTarget:
 
     def options(self, model: AnyModel) -> Menu:
         menu = {name: values for name, values in menu_for(model.memory_spec).items() if name not in release.lacking()}
-        return menu | {"offload": Drawn(menu["offload"]).or_set_to("lmcache"), **lmcache.menu(model.memory_spec)}
+        menu |= {"offload": Drawn(menu["offload"]).or_set_to("lmcache"), **menu_of(model)}
+        return {**menu, **lmcache.menu(model.memory_spec)}
 
     def features(self, model: AnyModel, options: Options) -> Features:
         drops_requests = options.get("transfer_fails_one_in") and options["kv_load_failure_policy"] == "fail"
@@ -68,12 +70,14 @@ class VllmTarget:
             tiers=[{"offload": "native", "n_spare_blocks": 0}],
             untried=[f"{name} (not in this release)" for name in release.lacking()],
             image_size=options["image_size"],
+            hparams=sizes_for_the_real_runner(model),
             as_worker=True,
         )
         return lmcache.features(features, model.memory_spec, options) if lmcache.is_chosen(options) else features
 
     def start(self, model: AnyModel, options: Options) -> Server:
         release.load()
+        require_the_architecture(model)
         from kvcheck.targets.vllm.configuration import configure
         from kvcheck.targets.vllm.executor import Machine
         from kvcheck.targets.vllm.server import Habits, VllmServer
@@ -148,7 +152,7 @@ def _machine(model: AnyModel, options: Options) -> dict[str, Any]:
     return {
         "layers": [Layer(*layer) for layer in layers_of(model.memory_spec) + drafter],
         "wider": wider_kind(options),
-        "checkpoint_alignment": options.get("checkpoint_alignment"),
+        "checkpoint_alignment": options.get("checkpoint_alignment", alignments_of(model)[0]),
         "largest_image": options["image_size"],
         "n_spare_blocks": options["n_spare_blocks"],
         "n_offloaded": options["n_offloaded"],
