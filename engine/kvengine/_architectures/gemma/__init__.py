@@ -78,6 +78,11 @@ class Gemma2(_Gemma[Gemma2Params]):
             at, hp, rope=hp.rope(), window=hp.window_of(at.layer), scale=hp.query_scalar**-0.5, softcap=hp.score_cap
         )
 
+    def courtesy_keys(self, hp: Gemma2Params, format: Format) -> Mapping[str, Any]:
+        """Google's own configs name the activation twice, and SGLang reads both."""
+        again = {} if format == "gguf" else {"hidden_act": "gelu_pytorch_tanh"}
+        return {**super().courtesy_keys(hp, format), **again}
+
 
 @register
 class Gemma3(_Gemma[Gemma3Params]):
