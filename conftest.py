@@ -36,7 +36,20 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     names = ", ".join(
-        ("llama.cpp", NEWEST, OLDER, GPU, "vllm", "vllm-engine", "lmcache", "cuda", "hub", *MODULES, *PROGRAMS)
+        (
+            "llama.cpp",
+            NEWEST,
+            OLDER,
+            GPU,
+            "vllm",
+            "sglang",
+            "vllm-engine",
+            "lmcache",
+            "cuda",
+            "hub",
+            *MODULES,
+            *PROGRAMS,
+        )
     )
     config.addinivalue_line("markers", f"needs(*names): needs one or more of {names}")
 

@@ -21,7 +21,7 @@ from kvcheck.models.protocol import is_trained
 from kvcheck.models.served import ServedModel
 from kvcheck.oracle.contract import edited, room
 from kvcheck.oracle.history import additions, within
-from kvcheck.protocols.client import N_TOP, Answer, Breach, Client, Denied, common_length
+from kvcheck.protocols.client import N_TOP, PATIENCE, Answer, Breach, Client, Denied, common_length
 from kvcheck.protocols.declarations import Declarations, version_of
 from kvcheck.protocols.driver import batch_of, follow_up
 from kvcheck.protocols.exporter import Exporter
@@ -35,6 +35,7 @@ __all__ = [
     "ASCII_ONLY",
     "IMAGE_ENCODERS",
     "N_TOP",
+    "PATIENCE",
     "ROUTES",
     "STOP",
     "UNWRITTEN",
