@@ -19,7 +19,8 @@ from kvcheck.findings.known import load_known
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {"-lib ": "llama.cpp", "install-newest": "newest-llama.cpp"} | {
-    name: name for name in ("transformers", "mlx-lm", "vllm", "vllm-engine", "openvino", "mistral.rs", "onnxruntime")
+    name: name
+    for name in ("transformers", "mlx-lm", "vllm", "vllm-engine", "lmcache", "openvino", "mistral.rs", "onnxruntime")
 }
 OTHER_PROGRAMS_FLAGS = {
     "--enable-prompt-tokens-details",

@@ -152,16 +152,20 @@ class Deployment:
             self._outage = None
 
     def _end_the_outage(self) -> None:
+        """No request is open, so the steps give no news."""
         while self._outage is not None:
-            self._after_step(self._engine.is_idle)
+            if self._engine.is_idle:
+                self._after_step(True)
+            else:
+                self.step()
 
     def step(self) -> list[Update]:
         try:
             return self._engine.step()
         except Breach as breach:
-            if not self._wire.has_been_overtaken:
+            if not self._wire.mishaps:
                 raise
-            what = f"{breach.what}, after blocks were reused while they were stored"
+            what = f"{breach.what}, after {' and '.join(sorted(self._wire.mishaps))}"
             raise Breach(what, breach.detail, breach.request, leaks=breach.leaks) from None
 
     def abort(self, id: str) -> None:

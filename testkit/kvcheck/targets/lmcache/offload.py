@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from kvcheck import Features, Server, UsageError
+from kvcheck import Features, Server, Unsupported, UsageError
 from kvcheck.ext import Options
 from kvcheck.targets.lmcache import release
 from kvcheck.targets.lmcache.options import cache_arguments, chunk_size, engine_arguments, menu_for
@@ -65,7 +65,10 @@ def machine_arguments(options: Options) -> dict[str, Any]:
 def start(memory: MemorySpec, options: Options, machine: Any, habits: Any) -> Server:
     from kvcheck.targets.lmcache.deployment import Cache, Deployment
 
-    return Deployment(engine_arguments(options, memory), machine, habits, Cache(**cache_arguments(options, memory)))
+    config = engine_arguments(options, memory)
+    if config["cache"]["block_size"] == 1:
+        raise Unsupported("the model's chunked attention would need blocks of one token")
+    return Deployment(config, machine, habits, Cache(**cache_arguments(options, memory)))
 
 
 def parts(memory: MemorySpec, options: Options) -> dict[str, dict[str, Any]]:

@@ -15,7 +15,7 @@ from kvcheck.targets.vllm.options import (
 from kvengine.ext import MemorySpec
 
 MENU: Menu = {
-    "lmcache_eviction": ("lru", "lru", "arc", "isolatedlru", "noop"),
+    "lmcache_eviction": ("lru", "lru", "lru", "arc", "arc", "arc", "noop", "noop", "isolatedlru"),
     "lmcache_disk": (None, None, "fs", "fs_native"),
     "n_on_disk": (1024, 4, 16),
     "lmcache_store_policy": ("default", "default", "skip_l1"),
@@ -59,13 +59,19 @@ def engine_arguments(options: Options, memory: MemorySpec) -> dict[str, Any]:
 
 
 def fitted(options: Options, memory: MemorySpec) -> Options:
-    """For vLLM. A window that is shorter than a chunk must be whole blocks [v1/kv_layer_groups.py]."""
+    """For vLLM. A window that is shorter than a chunk must be whole blocks [v1/kv_layer_groups.py].
+
+    A block has two tokens at least. No backend has less, and LMCache counts on it when a whole prompt is a hit.
+    """
     scale = 2 if wider_kind(options) else 1
-    block_size, windows = options["block_size"], [each.size for each in memory.windows if not each.chunked]
+    block_size, windows = max(options["block_size"], 2), [each.size for each in memory.windows if not each.chunked]
     if min(windows, default=math.inf) < block_size * scale * options.get("blocks_per_chunk", 1):
-        block_size = max(math.gcd(block_size * scale, *windows) // scale, 1)
-    caches = options["enable_prefix_caching"] or bool(memory.states)  # or else vLLM keeps no state to be stored
-    return {**options, "offload": None, "block_size": block_size, "enable_prefix_caching": caches}
+        block_size = max(math.gcd(block_size * scale, *windows) // scale, 2)
+    changes = {"offload": None, "block_size": block_size}
+    if memory.states:  # it asks that states are cached, and that a step has room for a block
+        n_drafted = options["n_seq_max"] * options["n_draft"] if options["draft"] else 0
+        changes |= {"enable_prefix_caching": True, "n_batch": max(options["n_batch"], block_size * scale + n_drafted)}
+    return {**options, **changes}
 
 
 def is_lazy(options: Options) -> bool:

@@ -18,7 +18,7 @@ drafts_span_blocks""".split()  # noqa: SIM905
 class LmcacheTarget(VllmTarget):
     name = "lmcache"
     catalogue = Path(__file__).with_name("faults")
-    examples = 40
+    examples = 9
     distribution = "lmcache"
     releases = release.TESTED
     replaces = ("vLLM's worker", "LMCache's timers")

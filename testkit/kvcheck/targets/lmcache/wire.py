@@ -38,14 +38,19 @@ class _Message(MessagingFuture):  # type: ignore[misc]
         return bool(self.query())
 
 
+def _blocks(store: _Message) -> list[int]:
+    _, _, groups, _ = store.payloads
+    return [id for ids in groups for id in ids]
+
+
 class Wire:
     def __init__(
         self, start: Callable[[int], CacheProcess], delays: Mapping[str, int], bytes_of: Callable[[list[int]], bytes]
     ) -> None:
         """`start` takes the server's port. `delays` has the most steps that an operation takes."""
         self._start, self._delays, self._bytes_of, self._dice = start, delays, bytes_of, random.Random(0)
-        self.has_been_overtaken = False
-        """Whether the engine has written to the blocks of a store that was under way."""
+        self.mishaps: set[str] = set()
+        """What has befallen its stores. That is no failure, but it tells apart those that follow."""
         self._queues: defaultdict[Any, deque[_Message]] = defaultdict(deque)
         self._heartbeats: list[Any] = []
         self._step, self._has_restarted, self._is_cut = 0, False, False
@@ -103,15 +108,17 @@ class Wire:
             client.socket.disable_monitor()
         due = self._step + int(self._dice.random() * (self._delays.get(operation, 0) + 1))
         message = _Message(operation, payloads, due, lambda message: self._hurry(client, message))
-        message.source = self._source(message)
+        if operation == "store":
+            message.source = self._bytes_of([id for id in _blocks(message) if id != NULL_BLOCK])
         self._queues[client].append(message)
         return message
 
-    def _source(self, message: _Message) -> bytes:
-        if message.operation != "store":
-            return b""
-        _, _, groups, _ = message.payloads
-        return self._bytes_of([id for ids in groups for id in ids if id != NULL_BLOCK])
+    def _watch(self, store: _Message) -> None:
+        blocks = _blocks(store)
+        if self._bytes_of([id for id in blocks if id != NULL_BLOCK]) != store.source:
+            self.mishaps.add("blocks were reused while they were stored")
+        if NULL_BLOCK in blocks:
+            self.mishaps.add("a store was given the null block")
 
     def _hurry(self, client: Any, message: _Message) -> None:
         if self._is_cut:
@@ -124,7 +131,8 @@ class Wire:
             self._deliver(client, self._queues[client].popleft())
 
     def _deliver(self, client: Any, message: _Message) -> None:
-        self.has_been_overtaken |= self._source(message) != message.source
+        if message.operation == "store":
+            self._watch(message)
         reply, deadline = _SUBMIT(client, message.operation, message.payloads), time.monotonic() + SECONDS_TO_ANSWER
         while not reply.wait(0.05):
             if error := self.server.settle():

@@ -82,21 +82,11 @@ class VllmTarget:
         from kvcheck.targets.vllm.executor import Machine
         from kvcheck.targets.vllm.server import Habits, VllmServer
 
-        class _Refusing(VllmServer):
-            def step(self) -> list[Update]:
-                """Some releases say only at the first request that they cannot have two features together."""
-                try:
-                    return super().step()
-                except AssertionError as error:
-                    if "not supported" in str(error):
-                        raise Unsupported(f"vLLM refuses the options: {error}") from None
-                    raise
-
         try:
             machine = Machine(**_machine(model, options), inspect=release.require_known_orders)
             if lmcache.is_chosen(options):
-                return lmcache.start(model.memory_spec, options, machine, Habits(**habits(options)))
-            return _Refusing(configure(**_config(model, options)), machine, Habits(**habits(options)))
+                return _Refusing(lmcache.start(model.memory_spec, options, machine, Habits(**habits(options))))
+            return _Refusing(VllmServer(configure(**_config(model, options)), machine, Habits(**habits(options))))
         except Exception as error:
             if version_of(self) not in self.releases and isinstance(error, ImportError | AttributeError | TypeError):
                 raise release.refusal(described(error)[0]) from None
@@ -116,6 +106,22 @@ class VllmTarget:
         setup = setup.format(**{name: _written(part) for name, part in parts.items()})
         title = f"Written for {engines}. It needs no GPU."
         return Reproducer(title=title, modules=modules, setup=setup, start="start()").write(outcome, folder)
+
+
+class _Refusing:
+    """Some releases say only at the first request that they cannot have two features together."""
+
+    def __init__(self, server: Any) -> None:
+        self._step, self.send, self.abort, self.reset = server.step, server.send, server.abort, server.reset
+        self.counts, self.close = server.counts, server.close
+
+    def step(self) -> list[Update]:
+        try:
+            return list(self._step())
+        except AssertionError as error:
+            if "not supported" in str(error):
+                raise Unsupported(f"vLLM refuses the options: {error}") from None
+            raise
 
 
 def _config(model: AnyModel, options: Options) -> dict[str, Any]:
