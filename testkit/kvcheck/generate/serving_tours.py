@@ -23,7 +23,7 @@ _ROUNDING = ("cache_type", "cache_type_v", "flash_attn")
 def serving_tours(target: ServingTarget, blank: Case, fixed: Mapping[str, Any]) -> Iterator[Tour]:
     """Each form alone comes first. `blank` has the `fixed` settings."""
     covering = Covering(usual := options_of(target, blank))
-    given = {name: usual[name] for name in usual if name in (*fixed, *_ROUNDING)}
+    given = {name: usual[name] for name in usual if name in (*fixed, *_ROUNDING, *declared(target).slow_options)}
     shallow = replace(blank, model={**SHALLOW, **blank.model})
     others = [*other_models(shallow)][:2] if widens(target, blank, SHALLOW) else []
     n_setups = min(declared(target).examples // 3, 8)  # a slow server has few cases of any stage

@@ -32,6 +32,8 @@ class Declarations:
     """Whether it needs a worker process even under pytest, so that a crash or a hang is a finding."""
     examples: int = EXAMPLES
     """How many cases a default run draws for each architecture."""
+    slow_options: Sequence[str] = ()
+    """A server's options whose other values make it many times slower. Only drawn cases vary them."""
     model_format: str | None = None
     """Which form of a long-tail model it loads: "gguf", "hf" or "mlx"."""
     build: Build | None = None
