@@ -20,7 +20,17 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {"-lib ": "llama.cpp", "install-newest": "newest-llama.cpp"} | {
     name: name
-    for name in ("transformers", "mlx-lm", "vllm", "vllm-engine", "lmcache", "openvino", "mistral.rs", "onnxruntime")
+    for name in (
+        "transformers",
+        "mlx-lm",
+        "vllm",
+        "vllm-engine",
+        "lmcache",
+        "sglang",
+        "openvino",
+        "mistral.rs",
+        "onnxruntime",
+    )
 }
 OTHER_PROGRAMS_FLAGS = {
     "--enable-prompt-tokens-details",

@@ -41,7 +41,7 @@ _PRELOADED = (
     *("srt.managers.scheduler", "srt.managers.tp_worker", "srt.models.registry", "srt.arg_groups.pipeline"),
     *("srt.arg_groups.model_hook", "srt.mem_cache.rust_tree_core.adapter", "srt.layers.attention.triton_backend"),
 )
-_OUT_OF_REACH = re.compile(r"does not support float32|BFloat16 != float|0 active drivers|not compiled with CUDA")
+_OUT_OF_REACH = re.compile(r"does not support float32|BFloat16 != float|'sgl_kernel' object|not compiled with CUDA")
 
 
 class Lacking(BaseException):

@@ -7,14 +7,17 @@ from typing import Any
 _FAULTY = ("0.5.23", "1.0.1")
 
 
-def mend_windows() -> None:
-    """A release in which they have not been seen is left as it is."""
+def mend_windows(but: str) -> None:
+    """All but the one that is named. A release in which they have not been seen is left as it is."""
     from sglang.srt.layers.attention import triton_backend
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Plain
 
-    if importlib.metadata.version("sglang") in _FAULTY:
+    if importlib.metadata.version("sglang") not in _FAULTY:
+        return
+    if but != "slots":
         Plain._run_sdpa_forward_extend = _in_the_windows_pool(Plain._run_sdpa_forward_extend)
         Plain._run_sdpa_forward_decode = _in_the_windows_pool(Plain._run_sdpa_forward_decode)
+    if but != "oldest_key":
         triton_backend.TritonAttnBackend.init_forward_metadata = _with_the_oldest_key(triton_backend)
 
 

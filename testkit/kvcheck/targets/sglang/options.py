@@ -15,7 +15,8 @@ _FIXED = {
     "device": "cpu",
     "dtype": "float32",
     "grammar_backend": "none",
-    "disable_cuda_graph": True,
+    "disable_decode_cuda_graph": True,
+    "disable_prefill_cuda_graph": True,
     "skip_tokenizer_init": True,
     "mem_fraction_static": 0.9,
     "random_seed": 0,
@@ -60,7 +61,7 @@ def menu_for(model: AnyModel) -> Menu:
         menu["attention_backend"] = ("triton",)
     if spec.windows:
         menu["disable_hybrid_swa_memory"] = (False, False, False, True)
-        menu["mends_windows"] = (*[True] * 7, False)
+        menu["unmended"] = (*["nothing"] * 10, "slots", "oldest_key")
         menu["swa_eviction_interval"] = (128, 1, 4, 16)
     if spec.states:
         menu["n_states"] = (40, 8, 12)
@@ -135,7 +136,7 @@ def server_arguments(options: Options) -> dict[str, Any]:
         "environment": environment,
         "sessions": options["sessions"],
         "rests": options["rests"],
-        "mends_windows": options.get("mends_windows", False),
+        "unmended": options.get("unmended"),
     }
 
 

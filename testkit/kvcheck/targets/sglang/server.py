@@ -29,8 +29,8 @@ class CannotRun(Exception):
 
 
 class SglangServer:
-    def __init__(self, folder: str, *, mends_windows: bool, **setup: Any) -> None:
-        """It runs in that folder. The other keywords are those of `Stepping`."""
+    def __init__(self, folder: str, unmended: str | None, **setup: Any) -> None:
+        """It runs in that folder. `unmended` is None without a window. The other keywords are those of `Stepping`."""
         load()
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._orders: list[tuple[str, Any]] = []
@@ -40,7 +40,7 @@ class SglangServer:
         self._pid = os.fork()
         if not self._pid:
             self._line.close()
-            _serve(theirs, folder, self._scratch.name, setup, mends_windows=mends_windows)
+            _serve(theirs, folder, self._scratch.name, setup, unmended)
         theirs.close()
         try:
             self._receive()
@@ -95,7 +95,7 @@ class SglangServer:
         return list(updates)
 
 
-def _serve(line: Connection, folder: str, scratch: str, setup: Mapping[str, Any], *, mends_windows: bool) -> None:
+def _serve(line: Connection, folder: str, scratch: str, setup: Mapping[str, Any], unmended: str | None) -> None:
     """It never returns. An exception in the loop ends SGLang's own server too."""
     stepping = None
     try:
@@ -108,8 +108,8 @@ def _serve(line: Connection, folder: str, scratch: str, setup: Mapping[str, Any]
         os.dup2(log, 2)
         os.chdir(folder)
         warnings.simplefilter("ignore")  # the interpreter warns of each NaN that a kernel goes on to mask
-        if mends_windows:
-            mend_windows()
+        if unmended:
+            mend_windows(but=unmended)
         stepping = Stepping(line, scratch, **setup)
         stepping.run()
     except BaseException as error:

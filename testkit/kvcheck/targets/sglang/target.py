@@ -17,17 +17,17 @@ from kvcheck.targets.sglang.promises import promised
 from kvengine import ModelError
 
 _FEW_HEADS = {"n_ssm_head": 2}
-"""Triton's interpreter takes Mamba's heads in turn."""
+"""Triton's interpreter takes Mamba's heads and layers in turn."""
 _PINS: dict[str, dict[str, Any]] = {
     "gemma2": {"score_cap": 1e6},
     "gemma3": {"tied": True},
     "nemotron_h": {"n_group": 8},
     "falcon-h1": _FEW_HEADS,
-    "granitehybrid": {"head_dim": 16, **_FEW_HEADS},
+    "granitehybrid": {"head_dim": 16, "n_layer": 2, **_FEW_HEADS},
 }
 """SGLang takes these whatever a config says; the first, in its plain backend."""
 _LEVERS = {"n_spare_tokens": (4096,), "page_size": (1,), "disable_hybrid_swa_memory": (True,), "n_states": (256,)}
-_MENDED = "two faulty reads of a window, unless mends_windows=false"
+_MENDED = "two faulty reads of a window"
 _UNTRIED = ("streams and CUDA graphs", "attention kernels other than Triton's and torch's", "parallelism", "images")
 
 
@@ -42,6 +42,7 @@ class SglangTarget:
     devices = ("cpu",)
     isolated = True
     examples = 18
+    slow_options = ("attention_backend", "lora_backend", "draft")
 
     def before_fork(self) -> None:
         host.load()
@@ -62,7 +63,7 @@ class SglangTarget:
             fields.append("adapter")
         if options["schedule_policy"] == "priority":
             fields.append("priority")
-        replaced = [*host.REPLACED, *([_MENDED] if options.get("mends_windows") else [])]
+        replaced = [*host.REPLACED, *([_MENDED] if "unmended" in options else [])]
         edges = (options["page_size"], options["n_batch"], options.get("mamba_chunk_size"))
         return Features(
             capacity=options["n_ctx"],
