@@ -62,7 +62,7 @@ def menu_for(model: AnyModel) -> Menu:
     if spec.windows:
         menu["disable_hybrid_swa_memory"] = (False, False, False, True)
         menu["unmended"] = (*["nothing"] * 10, "slots", "oldest_key")
-        menu["swa_eviction_interval"] = (128, 1, 4, 16)
+        menu["swa_eviction_interval"] = (4, 1, 16, 128)  # its own 128 is longer than most answers here
     if spec.states:
         menu["n_states"] = (40, 8, 12)
         menu["mamba_radix_cache_strategy"] = ("no_buffer",)
@@ -84,6 +84,8 @@ def settled(options: Options) -> Options:
     forced: dict[str, Any] = {"draft": "none", "lora": False, **options}
     if forced.get("mamba_radix_cache_strategy") == "no_buffer":
         forced |= {"page_size": 1, "disable_overlap_schedule": True}
+    if forced.get("mamba_radix_cache_strategy") == "extra_buffer_lazy":
+        forced["disable_overlap_schedule"] = False
     if forced["draft"] != "none":
         forced |= {"attention_backend": "triton", "enable_mixed_chunk": False, "lora": False}
     return forced | {"n_batch": forced["n_batch"] and in_pages(forced["n_batch"], forced)}

@@ -25,7 +25,7 @@ _PINS: dict[str, dict[str, Any]] = {
     "falcon-h1": _FEW_HEADS,
     "granitehybrid": {"head_dim": 16, "n_layer": 2, **_FEW_HEADS},
 }
-"""SGLang takes these whatever a config says; the first, in its plain backend."""
+"""SGLang ignores a config's `tied`, `n_group` and `head_dim` in these, and its plain backend has no cap on scores."""
 _LEVERS = {"n_spare_tokens": (4096,), "page_size": (1,), "disable_hybrid_swa_memory": (True,), "n_states": (256,)}
 _MENDED = "two faulty reads of a window"
 _UNTRIED = ("streams and CUDA graphs", "attention kernels other than Triton's and torch's", "parallelism", "images")
