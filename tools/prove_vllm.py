@@ -88,10 +88,9 @@ def state_is_taken_off_the_blocks_edge(real, self, request, n, *more):
     return n
 
 
-@fault("S5", f"{MAMBA}.cache_blocks")
-def state_is_offered_before_it_is_computed(real, self, *arguments, **keywords):
-    real(self, *arguments, **keywords)
-    self.cached_blocks_this_step.clear()
+@fault("S5", f"{POOL}.is_block_unmaterialized")
+def state_is_offered_before_it_is_computed(real, self, block):
+    return False
 
 
 @fault("S6", f"{MAMBA}.find_longest_cache_hit")

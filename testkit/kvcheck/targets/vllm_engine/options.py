@@ -31,6 +31,8 @@ _INSTEAD: stand_in.Menu = {
 
 def menu_for(memory: MemorySpec) -> stand_in.Menu:
     menu = {**stand_in.menu_for(memory), **_INSTEAD}
+    if memory.states:  # 0.36.0 refuses the others
+        menu["retention_blocks"] = (0, 0, None)
     if not memory.attention:  # vLLM's Mamba-2 takes no EAGLE head
         menu["draft"] = tuple(each for each in menu["draft"] if each != "eagle")
     return {name: values for name, values in menu.items() if name not in _ONLY_THE_STAND_INS}

@@ -1,10 +1,13 @@
 """A short program on vLLM's public API: the calls that a case makes of `LLMEngine`, and what must then hold."""
 
 import contextlib
+import dataclasses
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from vllm import EngineArgs
 
 from kvcheck import Failure, Outcome, Query, Reset, Status, Update
 from kvcheck.ext import N_TOP, Client, write_text
@@ -125,7 +128,8 @@ def write_program(server: EngineServer, version: str, outcome: Outcome, folder: 
                 getattr(client, step.op.name)(**step.op.to_json())
             elif step.status is not Status.REFUSED:
                 recorder.reset()
-    arguments = {name: _relative(value, folder) for name, value in server.arguments.items()}
+    defaults = {field.name: field.default for field in dataclasses.fields(EngineArgs)}
+    arguments = {name: _relative(value, folder) for name, value in server.arguments.items() if value != defaults[name]}
     transfer = arguments.pop("kv_transfer_config", None)
     program = _PROGRAM.format(
         version=version,

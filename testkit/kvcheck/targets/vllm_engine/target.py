@@ -61,9 +61,15 @@ class VllmEngineTarget:
             promises=[*Promises(model.memory_spec, in_effect(options))],
             levers={**{name: values for name, values in LEVERS.items() if name in options}, "block_size": (16,)},
             tiers=[{"offload": "native", "n_spare_blocks": 0}],
-            hparams=sizes_for_the_real_runner(model),
+            hparams={**sizes_for_the_real_runner(model), **(_cheap_sizes(model) if self.replaces else {})},
             arithmetic=Arithmetic(f32_angles=True),
-            untried=("adapters", "images", "CUDA graphs", "parallelism"),
+            untried=(
+                "adapters",
+                "images",
+                "CUDA graphs",
+                "parallelism",
+                *(["a card and its streams"] if self.replaces else []),
+            ),
         )
 
     def start(self, model: AnyModel, options: Options) -> "EngineServer":
@@ -93,6 +99,13 @@ class VllmEngineTarget:
         from kvcheck.targets.vllm_engine.reproducer import write_program
 
         return write_program(server, version_of(self), outcome, folder)
+
+
+def _cheap_sizes(model: AnyModel) -> dict[str, int]:
+    """The interpreter's time goes by the number of layers and of heads."""
+    hparams = vars(model.hparams) if isinstance(model, Model) else {}
+    sizes = {"n_ssm_head": 2} if "n_ssm_head" in hparams else {}
+    return sizes | {"n_layer": 2, "window_period": 2} if "window_period" in hparams else sizes
 
 
 def _started(model: AnyModel, options: Options, folder: Path) -> "EngineServer":
