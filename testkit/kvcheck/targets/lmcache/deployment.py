@@ -66,7 +66,7 @@ class _WatchedEngine(VllmServer):
 
     def _step(self) -> Iterator[Update]:
         yield from super()._step()
-        self.after_step(self.is_idle)
+        self.after_step(self.is_idle and self._habits.idles)
 
 
 class Deployment:

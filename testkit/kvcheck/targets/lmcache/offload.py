@@ -25,6 +25,7 @@ def start():
 """
 _TIERS = (
     {"enable_prefix_caching": True, "n_spare_blocks": 0, "transfer_delay": 2},
+    {"idles": False, "n_spare_blocks": 0, "transfer_delay": 5},
     {"lmcache_disk": "fs", "lmcache_store_policy": "skip_l1"},
 )
 
