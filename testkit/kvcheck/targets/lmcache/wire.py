@@ -106,7 +106,8 @@ class Wire:
         if client not in self._queues:
             # It is only for streams of events. If the server ends as it closes, it would block all of ZeroMQ.
             client.socket.disable_monitor()
-        due = self._step + int(self._dice.random() * (self._delays.get(operation, 0) + 1))
+        most = self._delays.get(operation, 0)
+        due = self._step + most - int(self._dice.random() ** 2 * (most + 1))  # mostly late, which is when races show
         message = _Message(operation, payloads, due, lambda message: self._hurry(client, message))
         if operation == "store":
             message.source = self._bytes_of([id for id in _blocks(message) if id != NULL_BLOCK])
