@@ -87,7 +87,8 @@ def test_what_outlives_a_restart(options, n_reused):
 
 @needs_lmcache
 def test_a_load_that_the_servers_death_cuts_off_is_computed():
-    options = {"restart": "server", "restart_request": 2, "restart_step": 1, "kv_load_failure_policy": "recompute"}
+    options = {"restart": "server", "restart_request": 2, "restart_step": 4, "transfer_delay": 5}
+    options["kv_load_failure_policy"] = "recompute"
     outcome = run((*REPEATED, Wait(), Request("c", (5,) * 9), Wait(), Request("d", (5,) * 9)), **options)
     assert (reused(outcome)[2:], outcome.counts["failed transfers"]) == ([0, 8], 1)
 
@@ -123,7 +124,7 @@ def test_a_case_that_fails_leaves_no_server_and_no_shared_memory():
         return children, sorted(Path("/dev/shm").glob(f"lmcache_kv_{os.getpid()}_*"))
 
     before = left()
-    assert run((*REPEATED, Wait(2), Abort("b"))).failure.kind is Kind.EXCEPTION
+    assert run((*REPEATED, Wait(4), Abort("b")), transfer_delay=5).failure.kind is Kind.EXCEPTION
     assert left() == before
 
 

@@ -54,8 +54,9 @@ class OwnHalf(Connector):
         half.clear_connector_metadata()
         self._has_lost_blocks |= bool(lost)
         if received:  # a load's lost blocks may be reported before its end, and do not say whose they are
-            self.failed |= received if self._has_lost_blocks else failed
-            self.counts.update({"restores": len(received), "failed transfers": len(failed) or self._has_lost_blocks})
+            suspects = received if self._has_lost_blocks else failed
+            self.failed |= suspects
+            self.counts.update({"restores": len(received), "failed transfers": len(suspects)})
             self._has_lost_blocks = False
         elif not self._running:
             time.sleep(0.001)  # for the connector's threads [engine/core.py: _process_engine_step]
