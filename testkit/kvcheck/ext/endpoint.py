@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,10 +25,11 @@ class Endpoint:
             raise Denied("KVCHECK_API_KEY holds a line break, or another character that no header can carry")
         self._model, self._without, self._route = model, without, ROUTES[route]
         base = url.rstrip("/").removesuffix("/v1") if route == "ollama" else url
-        self._streams = Streams(base, self._route.parse, {"Authorization": f"Bearer {key}"} if key else {})
+        self._streams = Streams(base, self._parse, {"Authorization": f"Bearer {key}"} if key else {})
         self._salt = secrets.token_hex(16)  # where salts are honoured, the cache is as good as empty
         self._queries: dict[str, Query] = {}
         self._held: dict[str, list[Update]] = {}
+        self._early_ids: dict[tuple[str, int], list[int]] = {}
         self.abort = self._streams.abort
 
     def send(self, query: Query) -> None:
@@ -52,6 +53,15 @@ class Endpoint:
 
     def counts(self) -> Mapping[str, int]:
         return {}
+
+    def _parse(self, id: str, event: Any) -> Iterator[Update]:
+        """A busy SGLang sends some ids an event before their logprobs. They wait for those."""
+        for choice in event.get("choices") or ():
+            if logprobs := (choice.get("logprobs") or {}).get("token_logprobs"):
+                completion = id, choice.get("index") or 0
+                ids = [*self._early_ids.get(completion, ()), *(choice.get("token_ids") or ())]
+                choice["token_ids"], self._early_ids[completion] = ids[: len(logprobs)], ids[len(logprobs) :]
+        return self._route.parse(id, event)
 
     def _passed_on(self, update: Update, query: Query) -> list[Update]:
         """Text is held back until its answer ends, since only then can it be told whether it says all."""

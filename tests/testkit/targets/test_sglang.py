@@ -114,7 +114,7 @@ def test_the_openai_target_passes_on_its_server_with_several_completions(tmp_pat
     with contextlib.closing(Launched(command, listening=r"ready at (\S+)\n")) as server:
         line = f"run --target openai --url {server.url}/v1 --model {model} --examples 2 --stages drawn --verbose"
         done = subprocess.run(
-            [sys.executable, "-m", "kvcheck", *line.split()], capture_output=True, text=True, check=False
+            [sys.executable, "-m", "kvcheck", *line.split()], cwd=tmp_path, capture_output=True, text=True, check=False
         )
         assert done.returncode == 0, done.stdout + done.stderr
         assert "takes no n" not in done.stdout

@@ -12,7 +12,7 @@ import pytest
 import kvcheck
 from kvcheck import Case, Request, ServerOptions, Wait
 from kvcheck.ext import Client, Endpoint, Launched
-from tests.testkit.endpoints import Chatting, Forking, Texting, serving
+from tests.testkit.endpoints import Chatting, Forking, Sound, Texting, serving
 from tests.testkit.test_fixtures import llama_server
 
 EVERY_LETTER = (32, 32, *range(128), 32)
@@ -40,6 +40,18 @@ def row():
 def served(handler, case):
     with serving(handler) as server:
         return kvcheck.run_case(kvcheck.load_target("openai", url=server.url), case)
+
+
+def test_ids_that_come_before_their_logprobs_are_kept(case):
+    class Ahead(Sound):
+        def events(self):
+            first, *rest, usage = super().events()
+            for event in rest:
+                first["choices"][0]["token_ids"].append(event["choices"][0]["token_ids"].pop())
+            return first, *rest, usage
+
+    outcome = served(Ahead, case(*TURNS))
+    assert (outcome.failure, outcome.tally.n_decodes) == (None, served(Sound, case(*TURNS)).tally.n_decodes)
 
 
 @pytest.mark.parametrize("handler", [Texting, Chatting])
