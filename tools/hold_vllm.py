@@ -24,11 +24,9 @@ def verdict(outcome):
 
 
 def summary(outcome):
-    """A failure ends a case sooner on the stand-in, which sees the read itself."""
-    return {
-        "verdict": verdict(outcome),
-        "reused": None if outcome.failure else [each.reused for each in outcome.served],
-    }
+    """A failure ends a case sooner on the stand-in. With several completions, the two count reuse in other ways."""
+    reused = None if outcome.failure else [each.reused for each in outcome.served if each.is_plain]
+    return {"verdict": verdict(outcome), "reused": reused}
 
 
 def spelled_out(target, case):

@@ -135,8 +135,16 @@ def _started(model: AnyModel, options: Options, folder: Path) -> "EngineServer":
 def _saved(model: AnyModel, options: Options, folder: Path) -> dict[str, str]:
     models = {"model": model}
     if has_draft_layer(options):
-        is_like = options["draft"] == "draft_model" and isinstance(model, Model) and model.memory_spec.kind == "kv"
-        models["draft"] = draft_model(model) if is_like else tiny_model("llama", n_layer=1, n_vocab=model.n_vocab)
+        models["draft"] = _drafter(model, options["draft"])
     for name, each in models.items():
         each.save(folder / name)
     return {name: str(folder / name) for name in models}
+
+
+def _drafter(model: AnyModel, method: str) -> Model:
+    """Its keys are as wide as the model's, or vLLM would give the two blocks of different sizes."""
+    if method == "draft_model" and isinstance(model, Model) and model.memory_spec.kind == "kv":
+        return draft_model(model)
+    hparams = vars(model.hparams) if isinstance(model, Model) else {}
+    heads = {name: hparams[name] for name in ("n_head", "n_head_kv", "head_dim") if name in hparams}
+    return tiny_model("llama", n_layer=1, n_vocab=model.n_vocab, **heads)
