@@ -16,6 +16,7 @@ from kvcheck.targets.sglang.sessions import Sessions
 
 TURNS_TO_REST = 3
 """The overlapped loop learns a turn late that a request has ended, and HiCache that a transfer has."""
+_NAMES_BEFORE_1_0 = {"max_device_loras": "max_loras_per_batch"}
 _FILE_QUEUES = ("prefetch_queue", "prefetch_buffer", "prefetch_sync_queue", "backup_queue")
 
 
@@ -58,7 +59,8 @@ class Stepping:
         SenderWrapper.send_output = lambda _, output, request=None: self._read(output)
         scheduler.create_load_snapshot_writer = lambda *_, **__: None  # it would leave a file in shared memory
 
-        args = ServerArgs(**arguments)
+        names = {} if hasattr(ServerArgs, "max_device_loras") else _NAMES_BEFORE_1_0
+        args = ServerArgs(**{names.get(name, name): value for name, value in arguments.items()})
         args.resolve_once()
         args.check_server_args()
         scheduler.publish(args, role="scheduler", ranks=scheduler.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
