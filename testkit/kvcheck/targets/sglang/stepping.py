@@ -75,6 +75,7 @@ class Stepping:
 
     def _exchange(self) -> list[Any]:
         self._await_the_files()
+        self._scheduler.session_controller._last_reap_time = 0  # a session that was closed in use waits for a timer
         self._n_idle_turns = 0 if self._open else self._n_idle_turns + 1
         if self._rests and 0 < self._n_idle_turns <= TURNS_TO_REST:
             return []
