@@ -189,3 +189,16 @@ def test_links_lead_somewhere(page):
 
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
     assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_the_readme_counts_the_faults_in_the_catalogues():
+    rows = re.findall(r"(?m)^\| \[.*?\) \| (`.*?) \| (\d+) \| (\d+) in ", prose(ROOT / "README.md"))
+    counted = {}
+    for targets, n_faults, n_still in rows:
+        for name in re.findall("`(.*?)`", targets):
+            page = ROOT / "findings" / name / "README.md"
+            counted[name] = page.read_text(encoding="utf-8") if page.exists() else ""
+        texts = [counted[name] for name in re.findall("`(.*?)`", targets)]
+        assert sum(text.count("\n### ") for text in texts) == int(n_faults), targets
+        assert sum(text.partition("\n## Fixed")[0].count("\n### ") for text in texts) == int(n_still), targets
+    assert {page.parent.name for page in ROOT.glob("findings/*/README.md")} <= counted.keys()
