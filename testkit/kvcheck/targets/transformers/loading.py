@@ -37,6 +37,11 @@ def as_in_generate(tokens, **arguments):
     inputs.pop("logits_to_keep", None)
     return model(**inputs)
 '''
+_WITHOUT_GENERATE = '''\
+def as_in_generate(tokens, **arguments):
+    """The class whose head it borrows would make the masks of another model."""
+    return model(tokens, **arguments)
+'''
 _HEADLESS = {"qwen3_vl_text": "Qwen3ForCausalLM"}
 """Text models that have no causal class of their own, and whose they borrow for its output head."""
 
@@ -66,7 +71,7 @@ def _dialect(fused: bool, hf_type: str | None, device: str) -> Dialect:
         load=f"{model}\nmodel.requires_grad_(False)",
         cacheless="model(torch.tensor([tokens]), use_cache=False).logits[0]",
         to_numpy="{}.cpu().numpy()",
-        definitions={"as_in_generate": _AS_IN_GENERATE},
+        definitions={"as_in_generate": _WITHOUT_GENERATE if hf_type in _HEADLESS else _AS_IN_GENERATE},
     )
 
 

@@ -88,7 +88,9 @@ class TransformersSession(ScriptedSession):
         paddings = [row.padding for row in cache.rows]
         arguments = f"torch.tensor({fed}), {loaded.keyword}={cache.name}, use_cache=True"
         is_static = self._options.cache == "static"
-        if any(paddings) or is_static:
+        # `generate` always has a mask. A caller that records may have none, unless ALiBi's bias is made from it.
+        has_alibi = any(layer.slopes for layer in self._spec.attention)
+        if any(paddings) or (is_static and (has_alibi or not self._options.n_rollback)):
             # A model without attention multiplies its input by the mask, which must then cover the new tokens alone.
             mask_from = start if self._spec.kind == "recurrent" else 0
             arguments += padding_arguments(
