@@ -134,7 +134,7 @@ def _ranked(top: Mapping[str, float | None]) -> tuple[float, ...]:
 ROUTES = {
     "ids": Route("/completions", _ids_body, _openai_parser(_tokens_by_id), takes_text=False),
     "text": Route("/completions", _text_body, _openai_parser(_tokens_by_text)),
-    "chat": Route("/chat/completions", _chat_body, _openai_parser(_tokens_by_text)),
     "ollama": Route("/api/generate", _ollama_body, _parse_ollama),
+    "chat": Route("/chat/completions", _chat_body, _openai_parser(_tokens_by_text)),
 }
-"""The best first."""
+"""The best first. A chat comes last, since a template stands between it and the model."""
