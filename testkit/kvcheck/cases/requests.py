@@ -1,7 +1,7 @@
 """The operations of the serving level. Requests between two waits run together."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
@@ -194,3 +194,7 @@ def in_turn(ops: tuple[Operation, ...]) -> tuple[Operation, ...]:
         is_open = isinstance(op, Request) or (is_open and not isinstance(op, Action) and op != Wait())
         serial.append(op)
     return tuple(serial)
+
+
+def has_images(ops: Iterable[Operation]) -> bool:
+    return any(isinstance(op, Request) and op.images for op in ops)

@@ -42,7 +42,7 @@ class Logits(Check):
                 patch = f", patch {record.place}," if record.place else ""
                 raise Failed(
                     WRONG_LOGITS,
-                    f"the logits of sequence {seq} at position {pos}{patch} are {_off(distance)}",
+                    f"the logits of sequence {seq} at position {pos}{patch} are {how_far_off(distance)}",
                     seq=seq,
                     pos=pos,
                     patch=record.place,
@@ -58,7 +58,7 @@ class Logits(Check):
             reuse = "" if answer.reused is None else f", which reused {answer.reused} of {len(query.prompt)} tokens,"
             raise Failed(
                 WRONG_LOGITS,
-                f"the logprobs of token {token.i + 1} of {whose}{reuse} are {_off(distance)}",
+                f"the logprobs of token {token.i + 1} of {whose}{reuse} are {how_far_off(distance)}",
                 request=query.id,
                 pos=len(query.prompt) + token.i,
                 error=distance.error * token.scale,
@@ -67,5 +67,5 @@ class Logits(Check):
             )
 
 
-def _off(distance: Distance) -> str:
+def how_far_off(distance: Distance) -> str:
     return f"off by {distance.error:.2g} (tolerance {distance.tolerance:.2g})"

@@ -1,7 +1,7 @@
 """Where rounding blunts the oracle, a row is what the target itself gives with no copy, restore or rewind."""
 
 from kvcheck.checks.check import Check, ComparedRow, ComparedToken, Failed
-from kvcheck.checks.logits import WRONG_LOGITS
+from kvcheck.checks.logits import WRONG_LOGITS, how_far_off
 from kvcheck.protocols.client import Answer
 
 
@@ -14,8 +14,8 @@ class Routes(Check):
         if distance.is_wrong:
             raise Failed(
                 WRONG_LOGITS,
-                f"the logits of sequence {seq} at position {pos} are off by {distance.error:.2g} "
-                f"(tolerance {distance.tolerance:.2g}) from those of a fresh context with the same type of cache",
+                f"the logits of sequence {seq} at position {pos} are {how_far_off(distance)} "
+                "from those of a fresh context with the same type of cache",
                 seq=seq,
                 pos=pos,
                 patch=record.place,
@@ -31,8 +31,7 @@ class Routes(Check):
             raise Failed(
                 WRONG_LOGITS,
                 f"the logprobs of token 1 of request {query.id}, which reused {answer.reused} of {len(query.prompt)} "
-                f"tokens, are off by {distance.error:.2g} (tolerance {distance.tolerance:.2g}) "
-                "from those of a fresh server with the same type of cache",
+                f"tokens, are {how_far_off(distance)} from those of a fresh server with the same type of cache",
                 request=query.id,
                 pos=len(query.prompt),
                 error=distance.error * token.scale,

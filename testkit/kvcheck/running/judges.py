@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from kvcheck.cases.case import Case, ContextOptions
-from kvcheck.cases.requests import Request
+from kvcheck.cases.requests import has_images
 from kvcheck.checks.check import ComparedToken, Distance
 from kvcheck.checks.logits import NEAR_TIE, NO_LOGPROB
 from kvcheck.errors import Unsupported
@@ -158,7 +158,6 @@ def judge_for(case: Case, features: Features, client: Client, noise: Callable[[]
     if features.as_worker:
         return None
     exact = exact_model(case)
-    has_images = "images" in features.fields and any(isinstance(op, Request) and op.images for op in case.ops)
-    if exact is None or has_images:  # the oracle has no image encoder
+    if exact is None or ("images" in features.fields and has_images(case.ops)):  # the oracle has no image encoder
         return UncachedJudge(case.build_model(), features, noise, client)
     return (_ByAdapter if features.applies_adapters else ExactJudge)(exact, features, noise)

@@ -85,14 +85,19 @@ class SecondLook:
         if not self._capabilities.arithmetic.rounds_alone:
             return
         self._pieces += distinct_additions(decoded.before, decoded.op, decoded.after)
+        # An exact tie may be broken by the order of the cells, whatever the tokens.
+        due = [
+            (index, row)
+            for index, row in enumerate(rows)
+            if (self._is_coarse or row.distance.obstacle == NEAR_TIE) and row.entry.record.margin > _EXACT_TIE
+        ]
+        if not due:
+            return
         as_f16 = replace(decoded.after, options=replace(self._options, cache_type="f16", cache_type_v=None))
         allowed = functools.cache(lambda seq: tolerance(as_f16, as_f16.seqs[seq], self._capabilities.arithmetic))
-        for index, row in enumerate(rows):
-            record = row.entry.record
-            # An exact tie may be broken by the order of the cells, whatever the tokens.
-            if (self._is_coarse or row.distance.obstacle == NEAR_TIE) and record.margin > _EXACT_TIE:
-                n_shifts = as_f16.seqs[row.seq].n_shifts
-                self._due[record] = _Due(n_steps, index, row, decoded.got[index], allowed(row.seq), n_shifts)
+        for index, row in due:
+            n_shifts = as_f16.seqs[row.seq].n_shifts
+            self._due[row.entry.record] = _Due(n_steps, index, row, decoded.got[index], allowed(row.seq), n_shifts)
 
     def rows(self) -> Iterator[Looked]:
         """In the order of the case."""

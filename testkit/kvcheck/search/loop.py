@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Occasion, Outcome, Status
-from kvcheck.cases.requests import Request
+from kvcheck.cases.requests import has_images
 from kvcheck.checks.returns import HANG
 from kvcheck.checks.window import WRONG_WINDOW, WindowEdge
 from kvcheck.errors import UsageError
@@ -162,8 +162,7 @@ class Search:
 def replay_into(
     result: Result, pool: Pool, case: Case, known: Sequence[Known], baseline: Pool | None = None
 ) -> Outcome:
-    has_images = any(isinstance(op, Request) and op.images for op in case.ops)
-    recipe = Recipe(case.arch, case.model, self_replay=case.self_replay or has_images)
+    recipe = Recipe(case.arch, case.model, self_replay=case.self_replay or has_images(case.ops))
     return Search(pool, recipe, SearchOptions(), known, baseline=baseline, result=result).replay(case)
 
 
