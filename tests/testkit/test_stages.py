@@ -78,6 +78,17 @@ class WrongAfterOnePair(Few):
         return session
 
 
+class WrongInBatches(Few):
+    """In any batch of two sequences, as the prepared states have. And it removes one token too few from the middle."""
+
+    def open(self, model, options):
+        session = super().open(model, options)
+        decode, remove = session.decode, session.seq_rm
+        session.decode = lambda batch: decode(batch) * (1.5 if len(set(batch.seqs)) > 1 else 1)
+        session.seq_rm = lambda seq, p0, p1: remove(seq, p0, 2 if (p0, p1) == (1, 3) else p1)
+        return session
+
+
 class Slow(adapters.Faulty):
     isolated = True
 
@@ -169,6 +180,17 @@ def test_the_short_cases_go_on_past_one_that_fails():
     sound, faulty = (kvcheck.find_faults(each(), "llama", quick=True).short for each in (Few, WrongAfterOnePair))
     assert (faulty.n_alone, faulty.n_pairs, sound.n_failed) == (sound.n_alone, sound.n_pairs, 0)
     assert 0 < faulty.n_failed <= 3
+
+
+@pytest.mark.usefixtures("command")
+def test_a_known_fault_of_every_batch_takes_no_steps_out_of_other_short_cases():
+    entry = '[[finding]]\ntarget = "faulty"\narch = "*"\nkind = "wrong logits"\nreason = "Known."\n{}\n'
+    needs = ('batching = "multi-sequence"', 'ops = ["seq_rm"]')
+    Path("known.toml").write_text("".join(map(entry.format, needs)), encoding="utf-8")
+    result = kvcheck.find_faults(WrongInBatches(), "llama", quick=True, known="known.toml")
+    assert (result.findings, min(result.known.values()) > 0) == ([], True)
+    assert result.reached["rewind"] >= result.short.n_tours
+    assert result.short.n_failed > result.short.n_pairs / 2
 
 
 def test_a_target_that_cannot_remove_gets_its_short_cases_in_fresh_contexts():

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kvcheck.cases.batching import unbatched
 from kvcheck.cases.case import PATH_SETTINGS, Case
 from kvcheck.cases.operation import Batching
 from kvcheck.cases.outcome import Cause, Failure, Kind, Outcome
-from kvcheck.cases.requests import in_turn
 
 
 def are_silent(kinds: Iterable[Kind]) -> bool:
@@ -18,12 +18,6 @@ def are_silent(kinds: Iterable[Kind]) -> bool:
 
 def labels(case: Case) -> tuple[str, ...]:
     return tuple(label for op in case.ops if (label := op.label()))
-
-
-def unbatched(case: Case, batching: Batching) -> Case:
-    if batching is Batching.CONCURRENT:
-        return replace(case, ops=in_turn(case.ops))
-    return replace(case, ops=tuple(new for op in case.ops for new in op.unbatched(batching)))
 
 
 @dataclass(frozen=True)

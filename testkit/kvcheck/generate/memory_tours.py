@@ -98,7 +98,7 @@ def lay_out_memory(target: Target, tour: Tour) -> Layout:
         if way.walk(leg):
             ends.append((leg, len(way.moves.ops)))
     ops = way.moves.ops[: ends[-1][1]] if ends else []
-    return Layout(replace(tour.setup, ops=tuple(ops)), ends, n_opening, rest)
+    return Layout(replace(tour.setup, ops=tuple(ops)), ends, n_opening, rest).without(tour.without)
 
 
 class _Way:

@@ -59,4 +59,4 @@ def lay_out_serving(target: ServingTarget, tour: Tour) -> Layout:
             del talk.ops[n_ops:]
         else:
             ends.append((leg, len(talk.ops)))
-    return Layout(replace(tour.setup, ops=tuple(talk.ops)), ends, n_opening)
+    return Layout(replace(tour.setup, ops=tuple(talk.ops)), ends, n_opening).without(tour.without)

@@ -4,12 +4,15 @@ Most real faults shrink to two steps, so those are not left to chance. To start 
 a short case does. So the cases go in tours, which share one, and whatever of its contents they leave intact.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from kvcheck.cases.batching import unbatched
 from kvcheck.cases.case import Case
+from kvcheck.cases.operation import Batching
 
 Leg = tuple[str, ...]
 """One short case: the names of its forms."""
@@ -23,6 +26,8 @@ class Tour:
     state: str
     """The name of the prepared state from which each leg starts."""
     legs: tuple[Leg, ...]
+    without: tuple[Batching, ...] = ()
+    """Kinds of batch on which the target is known to fail, whatever the leg."""
 
     def in_parts(self, n_legs: int = _LEGS_IN_A_TOUR) -> Iterator["Tour"]:
         return (replace(self, legs=self.legs[i : i + n_legs]) for i in range(0, len(self.legs), n_legs))
@@ -38,6 +43,17 @@ class Layout(NamedTuple):
     """The operations that prepare the first."""
     rest: tuple[Leg, ...] = ()
     """The legs that need a fresh start."""
+
+    def without(self, batchings: Iterable[Batching]) -> "Layout":
+        return functools.reduce(_without, batchings, self)
+
+
+def _without(layout: Layout, batching: Batching) -> Layout:
+    def moved(end: int) -> int:
+        return len(unbatched(replace(layout.case, ops=layout.case.ops[:end]), batching).ops)
+
+    ends = [(leg, moved(end)) for leg, end in layout.ends]
+    return Layout(unbatched(layout.case, batching), ends, moved(layout.n_opening), layout.rest)
 
 
 def alone(forms: Iterable[str]) -> list[Leg]:

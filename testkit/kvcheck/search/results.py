@@ -87,14 +87,15 @@ class ShortCases:
     n_alone: int = 0
     n_pairs: int = 0
     n_failed: int = 0
-    """The cases that met a fault, and so could be judged only in part. The two counts above have them too."""
+    """Those that met a fault or went round one, and so were judged only in part. The counts above have them too."""
 
     def __add__(self, other: "ShortCases") -> "ShortCases":
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
         sums |= {name: [*dict.fromkeys(sums[name])] for name in ("forms", "paired_forms")}
         return replace(ShortCases(**sums), n_setups=max(self.n_setups, other.n_setups))
 
-    def count(self, legs: Iterable[Sequence[str]]) -> None:
+    def count(self, legs: Iterable[Sequence[str]], *, n_failed: int) -> None:
+        self.n_failed += n_failed
         for leg in legs:
             names = self.forms if len(leg) == 1 else self.paired_forms
             names += [name for name in dict.fromkeys(leg) if name not in names]

@@ -38,31 +38,35 @@ class Touring:
             yield (ran if isinstance(ran, Layout) else self._lay_out(tour)), outcome
 
     def _take(self, tour: Tour, layout: Layout, outcome: Outcome) -> list[Tour]:
-        """Returns what is left of the tour."""
+        """Returns what is left of the tour. It is never steered as a whole, as that takes steps out of other legs."""
         if not layout.ends or self._is_over():
             return []
         legs, n_steps = [leg for leg, _ in layout.ends], len(outcome.steps)
-        is_a_legs = outcome.failure is not None and n_steps > layout.n_opening
-        if is_a_legs and not self._intake.triage.needs_only_a_batch(layout.case, outcome):
-            n_passed = min(sum(end < n_steps for _, end in layout.ends), len(legs) - 1)
-            self._take_failing(replace(tour, legs=(legs[n_passed],)), layout, outcome)
-            self._short.count(legs[: n_passed + 1])
-            self._short.n_failed += 1
-            return [*replace(tour, legs=(*legs[n_passed + 1 :], *layout.rest)).in_parts(_LEGS_AFTER_A_FAILURE)]
-        final = self._intake.take(layout.case, outcome, Stage.SHORT)
-        if not final.unsupported:
-            self._short.count(legs)
-            self._short.n_failed += len(legs) if final.failure else 0
-        return [*replace(tour, legs=layout.rest).in_parts()]
+        if outcome.failure is None:
+            if not self._intake.take(layout.case, outcome, Stage.SHORT).unsupported:
+                self._short.count(legs, n_failed=len(legs) if tour.without else 0)
+            return [*replace(tour, legs=layout.rest).in_parts()]
+        n_passed = min(sum(end < n_steps for _, end in layout.ends), len(legs) - 1)
+        failing = self._take_failing(replace(tour, legs=(legs[n_passed],)), layout, outcome)
+        done, rest = legs[: n_passed + 1], replace(tour, legs=(*legs[n_passed + 1 :], *layout.rest))
+        self._short.count(done, n_failed=len(done) if tour.without else 1)
+        if n_passed == 0 and (batching := self._intake.triage.batch_to_blame(*failing)):
+            return [*replace(rest, without=(*tour.without, batching)).in_parts()]
+        if n_steps <= layout.n_opening:  # each of the others would fail there too
+            self._short.count(legs[1:], n_failed=len(legs) - 1)
+            return []
+        return [*rest.in_parts(_LEGS_AFTER_A_FAILURE)]
 
-    def _take_failing(self, leg: Tour, layout: Layout, outcome: Outcome) -> None:
-        """By itself, unless it needs the legs before it."""
-        alone = self._lay_out(leg).case
-        if alone.ops and alone != layout.case and (again := self._pool.run(alone)).failure:
+    def _take_failing(self, leg: Tour, layout: Layout, outcome: Outcome) -> tuple[Case, Outcome]:
+        """By itself, unless it needs the legs before it. Returns what was taken."""
+        case = self._lay_out(leg).case
+        if case.ops and case != layout.case and (again := self._pool.run(case)).failure:
             self._intake.count_up_to_its_failure(layout.case, outcome)
-            self._intake.take(alone, again, Stage.SHORT)
+            outcome = again
         else:
-            self._intake.take(replace(layout.case, ops=layout.case.ops[: len(outcome.steps)]), outcome, Stage.SHORT)
+            case = replace(layout.case, ops=layout.case.ops[: len(outcome.steps)])
+        self._intake.take(case, outcome, Stage.SHORT)
+        return case, outcome
 
     def _lay_out(self, tour: Tour) -> Layout:
         return level_of(self._pool.target).lay_out(self._pool.target, tour)

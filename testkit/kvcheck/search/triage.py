@@ -5,7 +5,9 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from kvcheck.cases.batching import unbatched
 from kvcheck.cases.case import Case
+from kvcheck.cases.operation import Batching
 from kvcheck.cases.outcome import Cause, Outcome
 from kvcheck.checks.hits import LOST_HIT
 from kvcheck.checks.logits import WRONG_LOGITS
@@ -119,10 +121,12 @@ class Triage:
         elif as_it_is or not self._borrow(case, outcome, 0):
             self._add(case, outcome, 0, shrink=not as_it_is)
 
-    def needs_only_a_batch(self, case: Case, outcome: Outcome) -> bool:
-        """Whether the failure is a listed one that can be steered round without leaving out any operation."""
+    def batch_to_blame(self, case: Case, outcome: Outcome) -> Batching | None:
+        """A kind of batch that is all which a listed fault needs, if the case passes without it."""
         listed: list[Known | Finding] = [*self._known_for(case), *self._result.findings, *self._result.old]
-        return any(each.pattern.batching and each.pattern.fits(case, outcome) for each in listed)
+        fitting = (each.pattern for each in listed if not each.pattern.ops and each.pattern.fits(case, outcome))
+        suspects = dict.fromkeys(pattern.batching for pattern in fitting if pattern.batching)
+        return next((each for each in suspects if not self._pool.run(unbatched(case, each)).failure), None)
 
     def _known_for(self, case: Case) -> list[Known]:
         return [entry for entry in self._result.known if covers(entry.archs, case.build_model().arch)]
