@@ -277,6 +277,42 @@ def test_a_model_that_is_loaded_and_saved_keeps_its_tokenizer(tmp_path, first, s
         assert (tmp_path / "again" / name).read_bytes() == (tmp_path / "plain" / name).read_bytes()
 
 
+def write_pieces(folder, *, adds_space):
+    """A tokenizer of Llama 2's kind, as SentencePiece trains it and transformers saves it. Returns the first."""
+    import sentencepiece
+    from transformers import LlamaTokenizer
+
+    (source := folder.with_name("source")).mkdir()
+    with (source / "tokenizer.model").open("wb") as file:
+        sizes = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "minloglevel": 2}
+        spaces = {"add_dummy_prefix": adds_space, "remove_extra_whitespaces": False}
+        train = sentencepiece.SentencePieceTrainer.train
+        train(sentence_iterator=iter([TEXT]), model_writer=file, normalization_rule_name="identity", **sizes, **spaces)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    tokenizer = LlamaTokenizer.from_pretrained(source, add_prefix_space=adds_space, add_bos_token=True)
+    tokenizer.chat_template = "{% for each in messages %}{{ each.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    return sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model"))
+
+
+@llama_cpp
+@transformers
+@pytest.mark.parametrize("adds_space", [True, False])
+def test_a_sentencepiece_tokenizer_is_kept_in_both_formats(tmp_path, llama_server, adds_space):
+    from transformers import AutoTokenizer
+
+    kvcheck.tiny_model("llama", n_vocab=320).save(tmp_path / "a")
+    text = "The café is in Paris,\nin  Françe."
+    wanted = write_pieces(tmp_path / "a", adds_space=adds_space).encode(text, add_bos=True)
+    Model.load(tmp_path / "a").save(tmp_path / "b.gguf")
+    Model.load(tmp_path / "b.gguf").save(tmp_path / "c")
+    url, tokenizer = llama_server(tmp_path / "b.gguf"), AutoTokenizer.from_pretrained(tmp_path / "c")
+    assert post(url, "/tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(text) == wanted
+    assert tokenizer.decode(wanted[1:]) == text
+    assert post(url, "/v1/chat/completions", messages=HI, max_tokens=2)["usage"]["completion_tokens"] == 2
+
+
 def test_a_damaged_tokenizer_is_not_silently_dropped(tmp_path):
     kvcheck.tiny_model("llama").save(tmp_path / "a")
     (tmp_path / "a/tokenizer.json").write_text("{")

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from kvengine._errors import ModelError
+from kvengine._formats import pieces
+from kvengine._formats.pieces import SENTENCEPIECE
 from kvengine._formats.sentencepiece import sentencepiece_model
 from kvengine._spec.tokenizer import Tokenizer
 
-_NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6
 _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding"}
 """Ours, and GGUF's."""
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -36,18 +38,32 @@ _SPLITTINGS: dict[str, list[dict[str, Any]]] = {
 
 
 def add_to_gguf(writer: Any, tokenizer: Tokenizer | None) -> None:
-    writer.add_tokenizer_model("none" if tokenizer is None else "gpt2")
     if tokenizer is None:
+        writer.add_tokenizer_model("none")
         return
-    writer.add_tokenizer_pre(tokenizer.splitting)
+    is_of_pieces = tokenizer.splitting == SENTENCEPIECE
+    writer.add_tokenizer_model("llama" if is_of_pieces else "gpt2")
+    writer.add_tokenizer_pre("default" if is_of_pieces else tokenizer.splitting)
     writer.add_token_list(tokenizer.tokens)
-    writer.add_token_types([_CONTROL if i in tokenizer.special else _NORMAL for i in range(len(tokenizer.tokens))])
-    writer.add_token_merges(tokenizer.merges)
-    for role, key in _ROLES.items():
+    writer.add_token_types([_kind_of(tokenizer, id) for id in range(len(tokenizer.tokens))])
+    if is_of_pieces:
+        writer.add_token_scores(pieces.scores_of(tokenizer))
+        writer.add_add_space_prefix(tokenizer.adds_space)
+    else:
+        writer.add_token_merges(tokenizer.merges)
+    for role, key in (*_ROLES.items(), ("unknown", "unknown")):
         if (id := getattr(tokenizer, role)) is not None:
             writer.add_uint32(f"tokenizer.ggml.{key}_token_id", id)
     writer.add_add_bos_token(tokenizer.adds_bos)
     writer.add_chat_template(tokenizer.chat_template)
+
+
+def _kind_of(tokenizer: Tokenizer, id: int) -> int:
+    if id == tokenizer.unknown:
+        return _UNKNOWN
+    if tokenizer.splitting == SENTENCEPIECE and pieces.is_a_byte(tokenizer.tokens[id]):
+        return _BYTE
+    return _CONTROL if id in tokenizer.special else _NORMAL
 
 
 def special_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:
@@ -59,15 +75,19 @@ def add_to_folder(folder: Path, tokenizer: Tokenizer | None) -> None:
     if tokenizer is None:
         return
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    numbered, steps = list(enumerate(tokenizer.tokens)), _SPLITTINGS[tokenizer.splitting]
+    numbered = list(enumerate(tokenizer.tokens))
+    model: dict[str, Any] = {"type": "BPE", "vocab": {text: i for i, text in numbered}, "merges": tokenizer.merges}
+    if tokenizer.splitting == SENTENCEPIECE:
+        model["byte_fallback"] = True
+    if tokenizer.unknown is not None:
+        model["unk_token"] = tokenizer.tokens[tokenizer.unknown]
     ids = {role: id for role in _ROLES if (id := getattr(tokenizer, role)) is not None}
     files: dict[str, Any] = {
         "tokenizer.json": {
             "version": "1.0",
             "added_tokens": [{"id": i, "content": text, **flags} for i, text in numbered if i in tokenizer.special],
-            "pre_tokenizer": steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps},
-            "decoder": _BYTE_LEVEL,
-            "model": {"type": "BPE", "vocab": {text: i for i, text in numbered}, "merges": tokenizer.merges},
+            **_steps_of(tokenizer),
+            "model": model,
         },
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -85,8 +105,32 @@ def add_to_folder(folder: Path, tokenizer: Tokenizer | None) -> None:
         (folder / "tokenizer.model").write_bytes(content)
 
 
+def _steps_of(tokenizer: Tokenizer) -> dict[str, Any]:
+    if tokenizer.splitting == SENTENCEPIECE:
+        steps = pieces.steps_of(tokenizer)
+    else:
+        splitters = _SPLITTINGS[tokenizer.splitting]
+        splitter = splitters[0] if len(splitters) == 1 else {"type": "Sequence", "pretokenizers": splitters}
+        steps = {"pre_tokenizer": splitter, "decoder": _BYTE_LEVEL}
+    if tokenizer.adds_bos and tokenizer.bos is not None:
+        steps["post_processor"] = _putting_first(tokenizer.tokens[tokenizer.bos], tokenizer.bos)
+    return steps
+
+
+def _putting_first(token: str, id: int) -> dict[str, Any]:
+    first = {"SpecialToken": {"id": token, "type_id": 0}}
+    one, other = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    special = {token: {"id": token, "ids": [id], "tokens": [token]}}
+    return {
+        "type": "TemplateProcessing",
+        "single": [first, one],
+        "pair": [first, one, other],
+        "special_tokens": special,
+    }
+
+
 def read_tokenizer(path: Path, n_vocab: int) -> Tokenizer | None:
-    """That of a model's file or folder, if it is byte-level BPE with a splitting that both formats know."""
+    """That of a model's file or folder, if it is SentencePiece's BPE, or has a splitting that both formats know."""
     try:
         return _of_folder(path, n_vocab) if path.is_dir() else _of_gguf(path)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -98,16 +142,21 @@ def _of_gguf(path: Path) -> Tokenizer | None:
 
     fields = gguf.GGUFReader(path).fields
     keys = {name.rpartition(".")[2]: fields[name].contents() for name in fields if name.startswith("tokenizer.")}
-    if keys.get("model") != "gpt2" or keys.get("pre") not in _SPLITTINGS:
+    is_of_pieces = keys.get("model") == "llama"
+    if not is_of_pieces and (keys.get("model") != "gpt2" or keys.get("pre") not in _SPLITTINGS):
         return None
+    kinds = keys.get("token_type", ())
+    special = frozenset(i for i, kind in enumerate(kinds) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED))
     return Tokenizer(
         tuple(keys["tokens"]),
-        tuple(keys["merges"]),
-        frozenset(i for i, kind in enumerate(keys.get("token_type", ())) if kind in (_CONTROL, _USER_DEFINED)),
+        pieces.merges_of(keys["tokens"], keys["scores"], special) if is_of_pieces else tuple(keys["merges"]),
+        special,
         **{role: keys.get(f"{key}_token_id") for role, key in _ROLES.items()},
         chat_template=keys.get("chat_template", ""),
-        splitting=keys["pre"],
-        adds_bos=keys.get("add_bos_token", False),
+        splitting=SENTENCEPIECE if is_of_pieces else keys["pre"],
+        adds_bos=keys.get("add_bos_token", is_of_pieces),
+        adds_space=keys.get("add_space_prefix", is_of_pieces),
+        unknown=keys.get("unknown_token_id"),
     )
 
 
@@ -116,7 +165,8 @@ def _of_folder(folder: Path, n_vocab: int) -> Tokenizer | None:
         return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
 
     file, config = read("tokenizer.json"), read("tokenizer_config.json")
-    splitting = _splitting_of(file.get("pre_tokenizer") or {})
+    is_of_pieces = file.get("model", {}).get("byte_fallback")
+    splitting = SENTENCEPIECE if is_of_pieces else _splitting_of(file.get("pre_tokenizer") or {})
     if splitting is None or file["model"].get("type", "BPE") != "BPE":
         return None
     added = {each["content"]: each["id"] for each in file.get("added_tokens", ())}
@@ -132,6 +182,8 @@ def _of_folder(folder: Path, n_vocab: int) -> Tokenizer | None:
         chat_template=template.read_text(encoding="utf-8") if template.is_file() else _default_template(config),
         splitting=splitting,
         adds_bos=bool(config.get("add_bos_token", '"SpecialToken"' in json.dumps(file.get("post_processor")))),
+        adds_space=pieces.adds_a_space(file),
+        unknown=ids.get(file["model"].get("unk_token")),
     )
 
 

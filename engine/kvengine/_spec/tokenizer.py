@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Byte-level BPE, in GPT-2's spelling of bytes."""
+    """BPE: of bytes, in GPT-2's spelling; or SentencePiece's, of letters, with a token such as `<0x0A>` for each byte."""
 
     tokens: tuple[str, ...]
     merges: tuple[str, ...]
@@ -15,8 +15,11 @@ class Tokenizer:
     pad: int | None
     chat_template: str
     splitting: str = "gpt-2"
-    """llama.cpp's name for how a text is split before the merges."""
+    """llama.cpp's name for how a text is split before the merges, or "sentencepiece", which does not split it."""
     adds_bos: bool = False
+    adds_space: bool = False
+    """Whether SentencePiece puts a space before the text."""
+    unknown: int | None = None
 
 
 def byte_spellings() -> list[str]:
