@@ -8,6 +8,7 @@ from kvcheck.cases.request_shortcuts import request_ids
 from kvcheck.cases.requests import Abort, EraseSlot, Request, Reset, RestoreSlot, SaveSlot, ServingOp, Wait
 from kvcheck.generate.choices import Choices
 from kvcheck.models.protocol import AnyModel
+from kvcheck.models.tokenizer import Message, chat_tokens
 from kvcheck.protocols.serving import Features
 
 Ops = Iterator[ServingOp]
@@ -44,7 +45,9 @@ class Traffic:
         self._n_vocab = min(setup.pick((128, 128, 128, 128, 3)), model.n_vocab)  # ASCII, or so few that runs recur
         self._overlap = setup.pick((0, 0, 1, 3))
         self._fields = [name for name in features.fields if setup.one_in(2)]
-        usual: list[Callable[[], Ops]] = [self._ask] * 5 + [self._chat]
+        usual: list[Callable[[], Ops]] = (
+            [self._ask] * 5 + [self._chat] + [self._messages] * (5 if features.chats else 0)
+        )
         special = [self._crowd, self._interrupt, self._fill, *(getattr(self, f"_{name}") for name in features.actions)]
         if "n" in features.fields and features.n_slots > 1:
             special.append(self._fork)
@@ -54,6 +57,7 @@ class Traffic:
         self._ids = request_ids()
         self._sent: list[tuple[Request, Prompt]] = []
         self._saved: dict[int, tuple[Request, Prompt]] = {}
+        self._chats: list[list[Message]] = [[]]
         self._open = False
         self._choices = setup
 
@@ -75,6 +79,25 @@ class Traffic:
         """The next turn of a conversation."""
         yield self._request(self._next_turn())
         yield Wait()
+
+    def _messages(self) -> Ops:
+        """A chat for the template. It has some of an earlier one's messages, and then a new question."""
+        choices = self._choices
+        earlier = choices.pick(self._chats)
+        chat = earlier[: len(earlier) - choices.below(len(earlier) + 1)]
+        last_role = chat[-1][0] if chat else None
+        if last_role == "user" or (last_role is None and choices.one_in(2)):
+            chat.append(self._message("assistant" if chat else "system"))
+        chat.append(self._message("user"))
+        self._chats.append(chat)
+        yield self._request(Prompt(chat_tokens(chat)))
+        if choices.below(4) >= self._overlap:
+            yield Wait()
+
+    def _message(self, role: str) -> Message:
+        """Of letters, since a template may trim spaces."""
+        letters = self._choices.tokens(1 + self._choices.below(max(self._scale // 3, 2)), 26)
+        return role, [ord("a") + letter for letter in letters]
 
     def _fork(self) -> Ops:
         """Several completions, which may end before their copies are made; and then another conversation."""

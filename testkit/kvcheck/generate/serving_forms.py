@@ -11,6 +11,7 @@ from kvcheck.models.tokenizer import chat_tokens
 from kvcheck.protocols.serving import Features
 
 _ASCII = 127
+_ROOM_FOR_A_LONG_CHAT = 96
 
 
 class Conversation:
@@ -141,10 +142,11 @@ def _with_each_picture(talk: Conversation) -> None:
 def _chat(talk: Conversation) -> None:
     """Two turns, and then the second with another question."""
     if talk.features.chats:
-        first = [("system", talk.new(20)), ("user", talk.new(9))]
-        for more in ([], [("assistant", talk.new(4)), ("user", talk.new(5))]):
+        system, n = (20, 5) if talk.features.capacity >= _ROOM_FOR_A_LONG_CHAT else (3, 2)
+        first = [("system", talk.new(system)), ("user", talk.new(n))]
+        for more in ([], [("assistant", talk.new(n)), ("user", talk.new(n))]):
             talk.ask(Prompt(chat_tokens([*first, *more])))
-        talk.ask(Prompt(chat_tokens([*first, more[0], ("user", talk.new(6))])))
+        talk.ask(Prompt(chat_tokens([*first, more[0], ("user", talk.new(n + 1))])))
 
 
 def _turn_over(talk: Conversation, *then: ServingOp) -> None:
@@ -195,5 +197,6 @@ WITH_TIERS: Mapping[str, Form] = {
     "a return after a turnover": lambda talk: talk.come_back_after(lambda: _turn_over(talk)),
     "a return after a turnover and a reset": lambda talk: talk.come_back_after(lambda: _turn_over(talk, Reset())),
     "an abort before any step": _abort_at_once,
+    "a chat whose turns are evicted": _chat,
 }
 FORMS = {**MAIN_FORMS, **VARIANTS, **WITH_TIERS}

@@ -8,6 +8,8 @@ from importlib import resources
 from kvengine.ext import HostArray, Tokenizer, byte_spellings
 
 _SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+Message = tuple[str, Sequence[int]]
+"""A role, and the tokens of its content."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -31,8 +33,8 @@ def tiny_tokenizer(n_vocab: int, pieces: tuple[str, ...] = (), marks: tuple[str,
     )
 
 
-def chat_tokens(messages: Sequence[tuple[str, Sequence[int]]]) -> tuple[int, ...]:
-    """What the template makes of these roles and contents, for a model with no pieces."""
+def chat_tokens(messages: Sequence[Message]) -> tuple[int, ...]:
+    """What the template makes of them, for a model with no pieces."""
     start, end = (256 + 1 + _SPECIAL.index(mark) for mark in ("<|im_start|>", "<|im_end|>"))
     turns = [(start, *f"{role}\n".encode(), *content, end, ord("\n")) for role, content in messages]
     return (*itertools.chain(*turns), start, *b"assistant\n")

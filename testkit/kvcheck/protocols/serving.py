@@ -71,7 +71,7 @@ class Features:
     switches: Mapping[str, str] = field(default_factory=dict)
     """For fields that it takes only under an option: that option, which a case with such a field has on by default."""
     chats: bool = False
-    """Whether it sends a prompt that is a chat in ChatML as messages, through its template."""
+    """Whether to draw prompts that are chats in ChatML. It may send those as messages, through its template."""
     approximate: str = ""
     """Why its logits are not exact by design, if they are not, once a request reuses tokens or its context shifts."""
     untried: Sequence[str] = ()

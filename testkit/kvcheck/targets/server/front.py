@@ -33,7 +33,7 @@ class Front:
     def _scheduler_for(self, adapter: str | None) -> Scheduler:
         if adapter not in self._schedulers:
             model = adapted(self._model, adapter)
-            drafter = draft_model(model) if self._settings.n_draft else model
+            drafter = draft_model(model) if self._settings.n_draft and not self._settings.mtp else model
             self._schedulers[adapter] = Scheduler(model, drafter, self._settings)
         return self._schedulers[adapter]
 

@@ -31,8 +31,8 @@ class Promises:
 
     def _entries(self, answer: Answer) -> list[int]:
         """Their lengths, in the order in which a completion stores them."""
-        n_prompt, step = len(answer.query.prompt), self.settings.checkpoint_every
-        checkpoints = [n for n in range(step, n_prompt, step) if n > (answer.reused or 0) or answer.query.n > 1]
+        n_prompt, n_skipped = len(answer.query.prompt), (answer.reused or 0) if answer.query.n == 1 else 0
+        checkpoints = [n for n in self.settings.checkpoints(answer.query) if n_skipped < n < n_prompt]
         return [*checkpoints, n_prompt, answer.query.length - 1]
 
     def _n_kept(self, source: Source, *, offloaded: bool) -> int:

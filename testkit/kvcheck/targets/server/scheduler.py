@@ -11,6 +11,7 @@ from kvcheck.ext import N_TOP
 from kvengine import Batch, Context, MemoryFull, Model
 from kvengine.ext import HostArray
 
+from .head import Head
 from .prefixes import PrefixCache
 
 
@@ -28,6 +29,14 @@ class Settings:
     n_resident: int
     n_offloaded: int
     n_draft: int
+    mtp: bool
+    """Whether drafts come from a head on the model's own output, and not from a draft model."""
+    end_of_turn: int | None
+    """A chat also enters the cache after each of these tokens, so that a state can go back to any turn."""
+
+    def checkpoints(self, query: Query) -> list[int]:
+        turns = (n for n, token in enumerate(query.prompt, 1) if token == self.end_of_turn)
+        return sorted({*range(self.checkpoint_every, query.length, self.checkpoint_every), *turns})
 
 
 @dataclass(eq=False)
@@ -37,6 +46,7 @@ class Job:
     query: Query
     index: int
     tokens: list[int]
+    checkpoints: list[int]
     seq: int = -1
     n_done: int = 0
     """How many of the tokens its sequence holds."""
@@ -61,10 +71,10 @@ class Scheduler:
         self._settings = s = settings
         n_seq = s.n_seq_max + s.n_resident + 1
         self._context = Context(model, n_ctx=s.n_ctx, n_seq_max=n_seq, n_ubatch=s.n_ubatch, n_rollback=s.n_draft)
-        self._drafter = Context(draft_model, n_ctx=s.n_ctx, n_seq_max=1) if s.n_draft else None
+        self._drafter = Context(draft_model, n_ctx=s.n_ctx, n_seq_max=1) if s.n_draft and not s.mtp else None
+        self._head = Head(model) if s.mtp else None
         self._cache = PrefixCache(self._context, s.block_size, s.n_resident, s.n_offloaded)
         self._counts = self._cache.counts
-        self._checkpoint = s.checkpoint_every
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []  # the oldest first
         self._crowded = False  # after a preemption, nothing is admitted until a job ends
@@ -74,7 +84,8 @@ class Scheduler:
         if len(query.prompt) + query.max_tokens > self._settings.n_ctx:
             self._refusals.append(Update(query.id, refusal="the request is longer than the context"))
         else:
-            self._waiting += (Job(query, index, list(query.prompt)) for index in range(query.n))
+            checkpoints = self._settings.checkpoints(query)
+            self._waiting += (Job(query, index, list(query.prompt), checkpoints) for index in range(query.n))
 
     def abort(self, id: str) -> None:
         self._waiting = deque(job for job in self._waiting if job.query.id != id)
@@ -103,7 +114,7 @@ class Scheduler:
             job.n_computed += max(min(len(chunk), len(job.query.prompt) - job.n_done), 0)
             job.n_done += len(chunk) - len(job.drafts)
             n_ahead = len(job.query.prompt) - job.n_done
-            if n_ahead == 0 or (n_ahead > 0 and job.n_done % self._checkpoint == 0):
+            if n_ahead == 0 or (n_ahead > 0 and job.n_done in job.checkpoints):
                 self._store(job)
             if job.n_done == len(job.tokens):
                 yield self._sample(job, rows[-1 - len(job.drafts) :])
@@ -117,20 +128,22 @@ class Scheduler:
 
     def _chunk(self, job: Job) -> list[int]:
         """What a job adds to the batch: its tokens up to the next checkpoint, or its last token and drafts."""
-        next_checkpoint = (job.n_done // self._checkpoint + 1) * self._checkpoint
+        next_checkpoint = next((n for n in job.checkpoints if n > job.n_done), len(job.tokens))
         chunk = job.tokens[job.n_done : min(job.n_done + self._settings.n_batch, next_checkpoint)]
-        generating = job.n_done == len(job.tokens) - 1 >= len(job.query.prompt)
-        job.drafts = self._draft(job) if generating else []
+        if self._drafter and job.n_done == len(job.tokens) - 1 >= len(job.query.prompt):
+            job.drafts = self._draft(job, self._drafter)
         return chunk + job.drafts
 
-    def _draft(self, job: Job) -> list[int]:
+    def _draft(self, job: Job, drafter: Context) -> list[int]:
         drafts: list[int] = []
-        if self._drafter is not None:
-            self._drafter.memory.clear()
-            for _ in range(min(self._settings.n_draft, job.n_left - 1)):
-                [row] = self._drafter.decode(Batch.of({0: drafts[-1:] or job.tokens}, logits="last"))
-                drafts.append(job.choose(row, len(job.tokens) + len(drafts)))
+        drafter.memory.clear()
+        for _ in range(self._n_drafts(job)):
+            [row] = drafter.decode(Batch.of({0: drafts[-1:] or job.tokens}, logits="last"))
+            drafts.append(job.choose(row, len(job.tokens) + len(drafts)))
         return drafts
+
+    def _n_drafts(self, job: Job) -> int:
+        return min(self._settings.n_draft, job.n_left - 1)
 
     def _decode(self, chunks: dict[Job, list[int]]) -> HostArray:
         """Makes room at the cost of the cache first, and then of the youngest jobs, which leave `chunks`."""
@@ -146,6 +159,7 @@ class Scheduler:
         self._running.remove(job)
         self._cache.release(job.seq)
         self._waiting.appendleft(job)
+        job.drafts = []
         self._crowded = True
         self._counts["preemptions"] += 1
 
@@ -162,6 +176,7 @@ class Scheduler:
         if n_rejected := len(rows) - len(tokens):
             self._context.memory.seq_rm(job.seq, job.n_done)
             self._counts["rejected drafts"] += n_rejected
+        job.drafts = self._head.drafts(rows[len(tokens) - 1], token, self._n_drafts(job)) if self._head else []
         if not job.n_left:
             self._retire(job)
         return Update(job.query.id, tokens, job.index, job.reused, ended=not job.n_left, computed=job.n_computed)

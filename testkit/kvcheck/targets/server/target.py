@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvcheck import AnyModel, Features, Unsupported
-from kvcheck.ext import Options
+from kvcheck.ext import Options, is_trained
 from kvengine import Model
 
 from .front import Front
@@ -35,6 +35,8 @@ class ServerTarget:
             "n_draft": (0, 0, 0, 1, 3),
             "lora": _SELDOM,
             "pictures": _SELDOM,
+            "mtp": (False, False, True),
+            "chats": (False, False, False, True) if _end_of_turn(model) else (False,),
         }
         # A window's cache has room for a window a sequence and a micro-batch, and loses keys only if that is little.
         tight = {"n_ctx": (64, 64, 32, 96), "n_seq_max": (2, 1, 3), "n_ubatch": (8,), "n_resident": (2, 1, 2, 4)}
@@ -60,21 +62,28 @@ class ServerTarget:
             switches=_SWITCHES,
             applies_adapters=True,
             image_size=4,
+            chats=options["chats"],
             actions=("reset",),
             n_slots=max(options["n_seq_max"], 4),
             edges=(options["block_size"], options["checkpoint_every"], options["n_batch"]),
             events=("hits", "evictions", "preemptions", "restores", "rejected drafts"),
-            promises=[*Promises(_settings(options), can_rewind=model.memory_spec.kind in ("kv", "sparse"))],
+            promises=[*Promises(_settings(model, options), can_rewind=model.memory_spec.kind in ("kv", "sparse"))],
             levers={"n_resident": (64,), "n_offloaded": (64,), "checkpoint_every": (8,), "block_size": (1,)},
-            tiers=[{"n_resident": 2, "n_offloaded": 32}],
+            tiers=[{"n_resident": 2, "n_offloaded": 32, "chats": _end_of_turn(model) is not None}],
             shares_arithmetic=True,
         )
 
     def start(self, model: AnyModel, options: Options) -> Front:
         if not isinstance(model, Model):
             raise Unsupported(f"the engine has no architecture for {model.arch}; choose another --target")
-        return Front(model, _settings(options))
+        return Front(model, _settings(model, options))
 
 
-def _settings(options: Options) -> Settings:
-    return Settings(**{name: value for name, value in options.items() if name not in _SWITCHES.values()})
+def _settings(model: AnyModel, options: Options) -> Settings:
+    named = {name: value for name, value in options.items() if name not in (*_SWITCHES.values(), "chats")}
+    return Settings(**named, end_of_turn=_end_of_turn(model) if options["chats"] else None)
+
+
+def _end_of_turn(model: AnyModel) -> int | None:
+    """Only a tiny model's tokenizer is sure to be the one that chats are drawn in."""
+    return model.tokenizer.eos if isinstance(model, Model) and model.tokenizer and not is_trained(model) else None
