@@ -163,7 +163,7 @@ def test_a_replay_passes_only_if_every_environment_was_checked(command, environm
     assert (command(line).exit_code, command(f"{line} --bisect").exit_code) == (2, 125)
     (environments / "my_engine.py").write_text("VERSION, IGNORED = '1', []")
     assert (command(line).exit_code, "It passes on all." in command(line).stdout) == (0, True)
-    assert "--json goes with neither --python nor a second --lib" in command(f"{line} --json r.json").stderr
+    assert "--json cannot be given with --python" in command(f"{line} --json r.json").stderr
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not on PATH")

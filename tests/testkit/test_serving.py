@@ -190,7 +190,7 @@ def test_a_bad_case_is_refused_with_its_cause(command, ops, context, words):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("replay case.json --target engine", "the case is for a server"),
+        ("replay case.json --target engine", "the target is no server"),
         ("run --target openai", "needs the --url"),
         ("run --target openai --url localhost", "must start with http://"),
         ("run --target server --url http://localhost", "needs --target openai"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """BPE: of bytes, in GPT-2's spelling; or SentencePiece's, of letters, with a token such as `<0x0A>` for each byte."""
+    """BPE of bytes, in GPT-2's spelling; or SentencePiece's BPE, with a token such as `<0x0A>` for each byte."""
 
     tokens: tuple[str, ...]
     merges: tuple[str, ...]

@@ -127,7 +127,7 @@ class Case:
     def memory_options(self) -> ContextOptions:
         """Its context, for code of the memory level."""
         if isinstance(self.context, ServerOptions):
-            raise UsageError("the case is for a server, and the target is a memory; choose another --target")
+            raise UsageError("the case has requests, and the target is no server; choose another --target")
         return self.context
 
     def aside(self, ops: Sequence[Operation], context: ContextOptions | ServerOptions) -> "Case":

@@ -145,7 +145,7 @@ def _case(data: Any) -> Case:
         raise CaseError('"arch" belongs beside "model", not inside it')
     ops = _operations(file.ops)
     if len(serving := {isinstance(op, ServingOp) for op in ops}) > 1:
-        raise CaseError("a case has either a server's operations or a memory's, not both")
+        raise CaseError("a case has either requests to a server or calls of a library, not both")
     kind, names = (ServerOptions, None) if any(serving) else (ContextOptions, OPTION_NAMES)
     options = kind(**_lower_values(read_table(file.context, '"context"', names)))
     return Case(file.arch, ops, _lower_values(file.model), options, file.self_replay, file.strict, exact=file.exact)

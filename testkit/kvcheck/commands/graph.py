@@ -32,7 +32,7 @@ def main(
     chosen = None if layers is None else _parse_layers(layers)
     if model is not None:
         if hparams:
-            raise UsageError(f"{', '.join(hparams)} is no context option, and a model file fixes the hyperparameters")
+            raise UsageError(f"{', '.join(hparams)} cannot be set with --model, whose file has its own hyperparameters")
         loaded = Model.load(model, layers=chosen)
         if arch is not None and find_architecture(arch).name != loaded.arch:
             raise UsageError(f"{model} is a {loaded.arch} model, not {arch}")

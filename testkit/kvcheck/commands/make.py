@@ -43,7 +43,9 @@ def main(
         raise UsageError(f"writing to {output} would replace {source}; give another --output")
     if exporter := _exporter_for(values.get("format")):
         if for_mlx_lm or format_of(output) == "gguf" or dtype.lower() != "f32":
-            raise UsageError(f"an export for {values['format']} is a folder of its own layout, in f32")
+            raise UsageError(
+                f"an export for {values['format']} is a folder, in f32; leave out --dtype, and .gguf from --output"
+            )
         del values["format"]
     fixture = Fixture(
         arch=arch,

@@ -54,7 +54,7 @@ def _choices(
     engines: Engines, libs: Sequence[str], pythons: Sequence[str], *, serving: bool
 ) -> Iterator[tuple[str, TargetChoice]]:
     if pythons and len(libs) > 1:
-        raise UsageError("give several of --lib, or of --python, and not of both")
+        raise UsageError("repeat either --lib or --python, but not both")
     for lib in () if pythons else libs:
         yield lib, replace(engines, lib=lib).choice(serving=serving)
     for python in pythons:

@@ -69,7 +69,7 @@ def main(
 
     if len(libs) > 1 or pythons:
         if stray := [name for name in _FOR_ONE_RELEASE if {**shared, "known": known}.get(name)]:
-            raise UsageError(f"--{stray[0].replace('_', '-')} goes with neither --python nor a second --lib")
+            raise UsageError(f"--{stray[0].replace('_', '-')} cannot be given with --python, or with a second --lib")
         loaders = {name: functools.partial(load, file) for name, file in zip(_names(files), files, strict=True)}
         return replay_on_each(engines, libs, pythons, loaders, serving=serving)
 

@@ -44,7 +44,7 @@ def main(
     fixed, choice = source | parse_settings(settings), engines.choice(serving=True)
     with engines.pools(choice, engines.n_jobs("auto", real_model=model is not None)) as (pool, _):
         if level_of(pool.target) is not SERVING:
-            raise UsageError(f"{pool.target.name} is no server, and has no prompt cache; `kvcheck targets` lists those")
+            raise UsageError(f"{pool.target.name} has no prompt cache; choose a server from `kvcheck targets`")
         words = [arch] if arch else [] if source else [_USUAL_ARCH]
         subject, *others = subjects(words, Recipe("", fixed), pool.target).values()
         if others:

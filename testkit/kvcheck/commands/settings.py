@@ -14,7 +14,7 @@ def split_pairs(pairs: list[str] | None, flag: str) -> dict[str, str]:
     for pair in pairs or ():
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not (key and equals and value):
-            raise UsageError(f"{flag} takes two parts joined by '=', not {pair!r}")
+            raise UsageError(f"{flag} takes NAME=VALUE, not {pair!r}")
         if values.setdefault(key, value) != value and flag.endswith("with"):  # it says what is checked
             raise UsageError(f"{flag} {key} is given twice, and only one can count")
         values[key] = value

@@ -55,7 +55,9 @@ def build_model(arch: str, settings: Mapping[str, Any], build: Build | None = No
         return ServedModel(str(settings[SERVED]))
     if "path" in settings:
         if len(settings) > 1:
-            raise ModelError("a model's path leaves no seed or hyperparameter to choose")
+            raise ModelError(
+                "a model from a file has its own weights and sizes, so no seed or hyperparameter can be set"
+            )
         model = open_model(_path(settings, "path"), build)
     elif "like" in settings:
         model = _like(_path(settings, "like"), _modified(_path(settings, "like")), _frozen(settings), build)

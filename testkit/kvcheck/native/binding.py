@@ -58,7 +58,7 @@ class Library:
         except OSError as error:
             raise UsageError(f"{build.library} cannot be loaded: {error}") from None
         if not hasattr(self._lib, "llama_get_memory"):
-            raise UsageError(f"{build.library} is older than the llama_memory interface, which kvcheck drives")
+            raise UsageError(f"{build.library} is older than the llama_memory interface; use build 6191 or later")
         self.errors: list[str] = []
         self.log: list[str] | None = None
         """Every message, while this is a list."""

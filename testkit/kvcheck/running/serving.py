@@ -48,7 +48,7 @@ class ServingTrial(Trial):
         super().__init__(target, case, explain=explain, watch=watch)
         if stray := [op.name for op in case.ops if not isinstance(op, ServingOp)]:
             raise UsageError(
-                f"{target.name} is a server, and {stray[0]} is a call of a memory; choose another --target"
+                f"{target.name} is a server, and {stray[0]} is a call of a library; choose another --target"
             )
         self._model, self._exact = case.build_model(), exact_model(case)
         self._made: set[str | None] = set()

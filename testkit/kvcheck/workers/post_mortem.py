@@ -28,7 +28,7 @@ def post_mortem(journal: Iterable[Event], status: int, stderr: str, timeout: flo
         f"was killed by {_SIGNALS.get(-status, f'signal {-status}')}" if status < 0 else f"exited with status {status}"
     )
     if _SIGNALS.get(-status) == "SIGKILL":
-        raise UsageError(f"a worker process {how}, as happens when the machine runs out of memory")
+        raise UsageError(f"a worker process {how}, as happens when the machine runs out of memory; try fewer --jobs")
     if case is None:
         raise UsageError(f"a worker process {how} before it ran anything:\n{stderr}")
     if status == 1 and "Timeout (" in stderr:  # the watchdog's words

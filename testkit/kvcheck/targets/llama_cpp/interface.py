@@ -57,7 +57,7 @@ class Interface:
         code = header_code(header)
         calls = set(re.findall(r"\b(llama_\w+)\s*\(", code))
         if "llama_get_memory" not in calls:
-            raise UsageError(f"{header} is older than the llama_memory interface, which kvcheck drives")
+            raise UsageError(f"{header} is older than the llama_memory interface; use build 6191 or later")
         names = calls.union(re.findall(r"#define\s+(\w+)", code))
         usable = [name for name, needed in _CALLS.items() if names.issuperset(needed)]
         memory_calls = {name for name in calls if re.search("_(memory|state|session)(_|$)|llama_kv_", name)}
