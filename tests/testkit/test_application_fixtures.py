@@ -70,7 +70,7 @@ def test_any_text_can_be_said(tiny_model_path, text):
         ("llama --says hello --set n_vocab=260", "leaves no room"),
         ("bert --says hello", "needs an exact architecture"),
         ("llama --vision", "only gemma3"),
-        ("llama --keep-tokenizer", "only with --like"),
+        ("llama --keep-tokenizer", "needs --like"),
         ("llama --dtype q4", "q4_k_m"),
         ("bert --set n_head=5", "a multiple of n_head=5"),
         ("bert --set window=5", "unknown hyperparameter"),

@@ -96,7 +96,7 @@ def test_make_writes_what_load_reads_and_run_fuzzes(command):
         ("run lama", "Did you mean llama"),
         ("run llama --set window=4", "unknown hyperparameter 'window'"),
         ("run llama --set n_head=3", "must be a multiple of n_head_kv"),
-        ("run llama --set n_embd", "two parts joined by '='"),
+        ("run llama --set n_embd", "takes NAME=VALUE"),
         ("run llama --set n_embd=16000000 --set n_ff=16000000", "500,000,000 at most"),
         ("run --backend gpu", "unknown backend"),
         ("run --target engine --lib /usr", "needs --target llama-server or llama.cpp"),

@@ -159,7 +159,11 @@ def test_reuse_plays_against_an_endpoint_with_texts_that_it_has_not_seen(command
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("--target engine", "is no server"), ("'mamba*'", "one model at a time"), ("--model a --like b", "only one")],
+    [
+        ("--target engine", "has no prompt cache"),
+        ("'mamba*'", "one model at a time"),
+        ("--model a --like b", "only one"),
+    ],
 )
 def test_reuse_refuses_what_it_cannot_measure(command, words, message):
     done = command(f"reuse {words}")
