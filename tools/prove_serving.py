@@ -42,8 +42,8 @@ def failing_arch(target, archs, seed):
     )
 
 
-def shrunk(target, arch, seed):
-    return kvcheck.find_faults(target, arch, seed=seed, max_findings=1).findings[0]
+def shrunk(target, arch, seed, **settings):
+    return kvcheck.find_faults(target, arch, seed=seed, max_findings=1, **settings).findings[0]
 
 
 def count_requests(case):

@@ -10,6 +10,7 @@ import kvcheck
 from kvcheck import Case, Kind, Request, ServerOptions, Status, Wait
 from kvcheck.models.tokenizer import chat_tokens
 from kvcheck.targets.server.target import ServerTarget
+from tools.prove_serving import FAULTS, planted
 
 TEXT = tuple(range(1, 13))
 SERVERS = ["server", pytest.param("llama-server", marks=pytest.mark.needs("llama.cpp"))]
@@ -71,6 +72,29 @@ class Careless(ServerTarget):
 def test_a_server_that_keeps_the_first_one_is_caught(field, values, cache, kind):
     ops = in_turn(*({field: value, "cache": cache} for value in values))
     assert kvcheck.run_case(Careless(field), Case("llama", ops, context=ServerOptions())).failure.kind is kind
+
+
+def chat_of(*questions):
+    asked = (chat_tokens([("system", TEXT), ("user", each)]) for each in questions)
+    return tuple(op for i, prompt in enumerate(asked) for op in (Request(str(i), prompt), Wait()))
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [("turns-are-no-checkpoints", Kind.LOST_HIT), ("turn-is-filed-with-its-newline", Kind.WRONG_LOGITS)],
+)
+def test_a_state_goes_back_to_the_end_of_a_turn(fault, kind):
+    case = Case("mamba2", chat_of(b"Hi", b"Ho"), context=ServerOptions(n_ctx=256, chats=True, checkpoint_every=64))
+    assert reused(kvcheck.run_case("server", case)) == [0, len(TEXT) + len("<system\n>")]
+    assert kvcheck.run_case(planted(FAULTS[fault]), case).failure.kind is kind
+
+
+def test_a_heads_drafts_end_with_a_preemption():
+    ops = (Request("a", TEXT[:8], 12), Request("b", TEXT[4:], 12))
+    case = Case("llama", ops, context=ServerOptions(n_ctx=24, n_batch=5, n_draft=3, mtp=True))
+    sound = kvcheck.run_case("server", case)
+    assert (sound.failure, {"preemptions", "rejected drafts"} <= sound.reached) == (None, True)
+    assert kvcheck.run_case(planted(FAULTS["heads-drafts-outlive-a-preemption"]), case).failure
 
 
 def test_an_adapter_that_the_oracle_lacks_is_not_sent():

@@ -105,7 +105,7 @@ def test_a_server_can_be_judged_by_its_own_uncached_answers():
     ],
 )
 def test_a_planted_fault_is_caught_shrunk_to_requests_in_turn_and_explained(name, words):
-    finding = shrunk(planted(FAULTS[name]), "llama", 0)
+    finding = shrunk(planted(FAULTS[name]), "llama", 0, mtp=False)  # its rejected drafts fill the pool first
     assert count_requests(finding.case) <= 3
     assert in_turn(finding.case.ops) == finding.case.ops
     assert words in f"{finding.failure.message} {finding.failure.explanation}"

@@ -120,7 +120,7 @@ def test_arguments_are_read_as_their_annotations_say(site, given):
         ("--target picky --with depth=deep", "depth must be a whole number, not 'deep'"),
         ("--target picky --with fast=maybe", "fast must be true or false"),
         ("--target picky --with mode=c", "mode must be one of a, b, not 'c'"),
-        ("--target picky --with depth", "--with takes two parts"),
+        ("--target picky --with depth", "--with takes NAME=VALUE"),
         ("--target picky --with depth=1 --with depth=2", "--with depth is given twice"),
         ("--with backend=cpu --backend simulated", "backend is given twice"),
         ("--target picky --baseline-with mode=c", "the baseline: mode must be one of a, b"),
