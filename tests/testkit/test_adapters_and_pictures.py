@@ -115,6 +115,14 @@ def test_a_chat_goes_through_the_template(monkeypatch):
 
 
 @pytest.mark.needs("llama.cpp")
+def test_what_only_resembles_a_chat_is_sent_as_it_is():
+    whole = chat_tokens([("system", b"jd"), ("user", b"l")])
+    prompts = whole[:12] + whole[16:], chat_tokens([("user", b"a"), ("assistant", b"b")]), chat_tokens([("user", b"")])
+    ops = tuple(op for i, prompt in enumerate(prompts) for op in (Request(str(i), prompt), Wait()))
+    assert len(reused(kvcheck.run_case("llama-server", Case("llama", ops, context=ServerOptions(jinja=True))))) == 3
+
+
+@pytest.mark.needs("llama.cpp")
 def test_a_reproducer_has_the_adapters_and_the_pictures(tmp_path, monkeypatch):
     target = kvcheck.load_target("llama-server")
     case = Case("qwen3vl", in_turn({"adapter": "r", "images": ((1, 4, 0),)}), context=ServerOptions())

@@ -10,7 +10,7 @@ from kvcheck import Query
 _MARKS = {258: "<|im_start|>", 259: "<|im_end|>"}
 _PIXELS = 16
 """The side of the square that an image encoder makes a token of."""
-_TURN = r"<\|im_start\|>(system|user|assistant)\n([^\0]*?)<\|im_end\|>\n"
+_TURN = r"<\|im_start\|>(system|user|assistant)\n((?:(?!<\|).)*)<\|im_end\|>\n"
 
 
 def _text_of(tokens: Sequence[int]) -> str:
@@ -21,9 +21,10 @@ def _text_of(tokens: Sequence[int]) -> str:
 def messages_of(prompt: Sequence[int]) -> list[dict[str, str]]:
     """Nothing, unless the template would make just this prompt of them."""
     text = _text_of(prompt)
-    if "<|spare" in text or not re.fullmatch(rf"({_TURN})+<\|im_start\|>assistant\n", text):
+    if not re.fullmatch(rf"({_TURN})+<\|im_start\|>assistant\n", text, re.S):
         return []
-    return [{"role": role, "content": content} for role, content in re.findall(_TURN, text)]
+    messages = [{"role": role, "content": content} for role, content in re.findall(_TURN, text, re.S)]
+    return messages if messages[-1]["role"] == "user" else []  # the server would go on with an assistant's turn
 
 
 def with_images(query: Query, marker: str) -> dict[str, Any]:
