@@ -9,10 +9,13 @@ from kvcheck.cases.text_files import write_text
 from kvcheck.errors import described, summary
 from kvcheck.ext.endpoint import Endpoint, LaunchedEndpoint, Misread
 from kvcheck.ext.launcher import Launched
+from kvcheck.ext.letters import Letters
+from kvcheck.ext.pictures import between_images, image_part, pixels_of
 from kvcheck.ext.reproducer import Reproducer, attempts
 from kvcheck.ext.routes import ROUTES
 from kvcheck.ext.streams import ASCII_ONLY, Streams, listed_token
 from kvcheck.ext.transcript import RightRow, Transcript
+from kvcheck.ext.twin import WithTwin
 from kvcheck.fixtures.image_encoders import IMAGE_ENCODERS
 from kvcheck.fixtures.vision import Seeing
 from kvcheck.models.adapter import ADAPTERS, adapted
@@ -50,6 +53,7 @@ __all__ = [
     "Exporter",
     "Launched",
     "LaunchedEndpoint",
+    "Letters",
     "Misread",
     "Operation",
     "Options",
@@ -64,19 +68,23 @@ __all__ = [
     "Source",
     "Streams",
     "Transcript",
+    "WithTwin",
     "adapted",
     "additions",
     "attempts",
     "batch_of",
+    "between_images",
     "common_length",
     "described",
     "draft_model",
     "edited",
     "follow_up",
+    "image_part",
     "is_trained",
     "listed_token",
     "most_left_by",
     "options_of",
+    "pixels_of",
     "room",
     "summary",
     "version_of",

@@ -15,11 +15,11 @@ from kvcheck.cases.outcome import Outcome, Status
 from kvcheck.cases.requests import Abort, Request, ServingOp, in_turn
 from kvcheck.cases.text_files import write_text
 from kvcheck.checks.logits import WRONG_LOGITS
-from kvcheck.ext import endpoint, launcher, routes, streams
+from kvcheck.ext import endpoint, launcher, letters, pictures, routes, streams, twin
 from kvcheck.protocols import client, fingerprints
 from kvcheck.registry.entry_points import is_built_in
 
-_QUOTABLE = (api_key, client, streams, launcher, routes, endpoint, fingerprints)
+_QUOTABLE = (api_key, client, streams, launcher, routes, endpoint, fingerprints, letters, pictures, twin)
 """Each needs only Python, and those before it."""
 _ATTEMPTS = 30
 _UNCACHED = """\

@@ -1,48 +1,53 @@
 """mistral.rs's engine, which runs in a thread of its own. It takes text, so each token is given a letter."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import mistralrs
 
 from kvcheck import Query, Token, Update
-from kvcheck.ext import N_TOP
+from kvcheck.ext import N_TOP, Letters, between_images, image_part
 
-_FIRST_LETTER = 0x20000
-_MULTIMODAL = ("gemma3_text",)
+TEMPLATE = (
+    "{% set content = messages[0]['content'] %}"
+    "{% if content is string %}{{ content }}{% else %}{{ content[-1]['text'] }}{% endif %}"
+)
+"""It adds nothing. The text itself has a mark where each image goes."""
+_IMAGE, _SIDE = "<start_of_image>", 32
+_MULTIMODAL = ("gemma3_text", "gemma3")
 """Only the loader of their multimodal form knows these."""
 
 
-def write_tokenizer(folder: Path, n_vocab: int) -> None:
-    """In place of the model's own: one in which any tokens can be spelled, under a template that adds nothing."""
-    letters = [chr(_FIRST_LETTER + id) for id in range(n_vocab)]
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    tokenizer = {
-        "added_tokens": [{"id": id, "content": letter, **flags} for id, letter in enumerate(letters)],
-        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}]},
-        "model": {"type": "BPE", "vocab": {letter: id for id, letter in enumerate(letters)}, "merges": []},
-    }
-    template = {"chat_template": "{{ messages[0]['content'] }}"}
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
-        (folder / name).unlink(missing_ok=True)  # it may be a link to a real model's
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(json.dumps(template), encoding="utf-8")
-
-
 class MistralRsServer:
-    def __init__(self, folder: str, **options: Any) -> None:
-        is_multimodal = json.loads(Path(folder, "config.json").read_bytes())["model_type"] in _MULTIMODAL
-        loader = mistralrs.Which.MultimodalPlain if is_multimodal else mistralrs.Which.Plain
-        which = loader(folder, dtype=mistralrs.ModelDType.F32)
+    def __init__(
+        self,
+        folder: str,
+        *,
+        marks: Mapping[int, str] | None = None,
+        adapters: Sequence[str] = (),
+        one_alias: bool = False,
+        **options: Any,
+    ) -> None:
+        """Each adapter is a folder within the model's. With `one_alias`, each takes the place of the last."""
+        self._letters, self._one_alias = Letters(marks or {}), one_alias
+        self._adapters = {name: str(Path(folder, name).resolve()) for name in adapters}
+        if adapters:
+            loaded = [] if one_alias else [mistralrs.LoraAdapter(*each) for each in self._adapters.items()]
+            which = mistralrs.Which.Lora(folder, adapters=loaded, dtype=mistralrs.ModelDType.F32)
+        else:
+            is_multimodal = json.loads(Path(folder, "config.json").read_bytes())["model_type"] in _MULTIMODAL
+            loader = mistralrs.Which.MultimodalPlain if is_multimodal else mistralrs.Which.Plain
+            which = loader(folder, dtype=mistralrs.ModelDType.F32)
         self._runner = mistralrs.Runner(which, token_source="none", **options)
         self._replies: dict[str, Iterator[list[Update]]] = {}
 
     def send(self, query: Query) -> None:
         request = mistralrs.ChatCompletionRequest(
-            messages="".join(chr(_FIRST_LETTER + id) for id in query.prompt),
+            messages=self._messages(query),
             model="default",
+            adapter=self._alias(query.adapter),
             max_tokens=query.max_tokens,
             n_choices=query.n,
             temperature=0 if query.seed is None else 1,
@@ -56,7 +61,7 @@ class MistralRsServer:
         except ValueError as error:
             self._replies[query.id] = iter([[_refusal(query.id, error)]])
         else:
-            self._replies[query.id] = _streamed(query.id, reply) if query.n == 1 else _whole(query.id, reply)
+            self._replies[query.id] = (self._streamed if query.n == 1 else self._whole)(query.id, reply)
 
     def step(self) -> Iterator[Update]:
         """Waits for news of each request. The engine does not wait for its readers."""
@@ -73,24 +78,35 @@ class MistralRsServer:
         self._replies.clear()
         del self._runner
 
+    def _messages(self, query: Query) -> Any:
+        text = _IMAGE.join(map(self._letters.spell, between_images(query)))
+        if not query.images:
+            return text
+        images = [image_part(picture, _SIDE, _SIDE) for _, _, picture in query.images]
+        return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
 
-def _streamed(id: str, chunks: Iterator[Any]) -> Iterator[list[Update]]:
-    try:
-        for chunk in chunks:
-            [choice] = chunk.choices
-            tokens = [_token(choice.logprobs)] if choice.logprobs else []
-            yield [Update(id, tokens, reused=_reused(chunk.usage), ended=choice.finish_reason is not None)]
-    except ValueError as error:
-        yield [_refusal(id, error)]
+    def _alias(self, adapter: str | None) -> str | None:
+        if adapter is None or not self._one_alias:
+            return adapter
+        self._runner.load_lora_adapter("latest", self._adapters[adapter], load_inplace=True)
+        return "latest"
 
+    def _streamed(self, id: str, chunks: Iterator[Any]) -> Iterator[list[Update]]:
+        try:
+            for chunk in chunks:
+                [choice] = chunk.choices
+                tokens = [self._token(choice.logprobs)] if choice.logprobs else []
+                yield [Update(id, tokens, reused=_reused(chunk.usage), ended=choice.finish_reason is not None)]
+        except ValueError as error:
+            yield [_refusal(id, error)]
 
-def _whole(id: str, response: Any) -> Iterator[list[Update]]:
-    completions = {each.index: [*map(_token, each.logprobs.content)] for each in response.choices}
-    yield [Update(id, tokens, index, _reused(response.usage), ended=True) for index, tokens in completions.items()]
+    def _whole(self, id: str, response: Any) -> Iterator[list[Update]]:
+        completions = {each.index: [*map(self._token, each.logprobs.content)] for each in response.choices}
+        yield [Update(id, tokens, i, _reused(response.usage), ended=True) for i, tokens in completions.items()]
 
-
-def _token(chosen: Any) -> Token:
-    return Token(ord(chosen.token) - _FIRST_LETTER, chosen.logprob, tuple(each.logprob for each in chosen.top_logprobs))
+    def _token(self, chosen: Any) -> Token:
+        top = tuple(each.logprob for each in chosen.top_logprobs)
+        return Token(self._letters.token_of(chosen.token), chosen.logprob, top)
 
 
 def _reused(usage: Any) -> int | None:

@@ -1,12 +1,10 @@
 """mlx-lm's server without its HTTP layer: its own generation loop and prompt cache, run a step at a time."""
 
-import argparse
-import copy
 import queue
 import threading
-import types
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +12,8 @@ from mlx_lm import server
 from mlx_lm.models.cache import make_prompt_cache
 
 from kvcheck import Query, Token, Update
-from kvcheck.ext import N_TOP
+from kvcheck.ext import N_TOP, Letters, between_images, image_part
+from kvcheck.targets.mlx_lm.provider import PATCH, Provider, letters_for, model_at
 
 
 class _Gate(queue.Queue[Any]):
@@ -69,26 +68,13 @@ class _Generator(server.ResponseGenerator):  # type: ignore[misc]
 
 
 class MlxServer:
-    def __init__(self, model: Any, draft_model: Any, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        mx.eval(model, draft_model)  # a lazy array can be computed only by the thread that made it
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.eos_token_ids = {2**31 - 1}  # no token ends an answer, but some releases need one
-        vars(tokenizer)["encode"] = list  # prompts are token ids already
-        self._options = options
+    def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
+        """Each adapter is a folder within this one."""
+        self._folder, self._options, self._letters = folder, options, letters_for(options)
+        self._model = str(folder / "model") if options["names_model"] else "default_model"
         self._cache = server.LRUPromptCache(options["prompt_cache_size"])
         self._cache._lru.pop = self._counting(self._cache._lru.pop)
-        provider = types.SimpleNamespace(
-            cli_args=argparse.Namespace(**options, kv_bits=None, kv_group_size=64, quantized_kv_start=0),
-            model=model,
-            draft_model=draft_model,
-            tokenizer=tokenizer,
-            model_key="model",
-            is_batchable=draft_model is None and all(hasattr(cache, "merge") for cache in make_prompt_cache(model)),
-            load=lambda *paths: (model, tokenizer),
-            load_default=lambda: None,
-            reset=lambda: None,
-        )
-        self._generator = _Generator(provider, self._cache)
+        self._generator = _Generator(Provider(folder, options), self._cache)
         self._counts: Counter[str] = Counter()
         self._replies: dict[str, queue.Queue[Any]] = {}
         self._contexts: dict[str, Any] = {}
@@ -96,7 +82,7 @@ class MlxServer:
 
     def send(self, query: Query) -> None:
         arguments = server.GenerationArguments(
-            model=server.ModelDescription("model", None, None),
+            model=server.ModelDescription(self._model, "default_model", _adapter_in(self._folder, query)),
             sampling=server.SamplingArguments(float(query.seed is not None), 1.0, 40, 0.0, 0.0, 0.0),
             logits=server.LogitsProcessorArguments(None, 0.0, 20, 0.0, 20, 0.0, 20),
             stop_words=[],
@@ -108,7 +94,11 @@ class MlxServer:
             chat_template_kwargs=None,
         )
         self._replies[query.id] = queue.Queue()
-        request = server.CompletionRequest("text", query.prompt, [], None, None)
+        if query.images or self._options["n_system"]:
+            messages = _messages(query, self._options["n_system"], self._letters)
+            request = server.CompletionRequest("chat", "", messages, None, None)
+        else:
+            request = server.CompletionRequest("text", self._letters.spell(query.prompt), [], None, None)
         self._generator.requests.put((self._replies[query.id], request, arguments))
 
     def step(self) -> Iterator[Update]:
@@ -151,7 +141,30 @@ class MlxServer:
         return counted
 
 
-def cacheless(model: Any, text: tuple[int, ...]) -> list[float]:
+def _messages(query: Query, n_system: int, letters: Letters) -> list[dict[str, Any]]:
+    """The first tokens are a system message, as far as they are text and leave the user some.
+
+    Two of an image's tokens are the marks round it.
+    """
+    first, *others = between_images(query)
+    n_system = min(n_system, len(first), len(query.prompt) - 1)
+    parts = [_text_part(letters.spell(first[n_system:]))]
+    for (_, length, picture), text in zip(query.images, others, strict=True):
+        parts += [image_part(picture, PATCH * (length - 2), PATCH), _text_part(letters.spell(text))]
+    system = [{"role": "system", "content": letters.spell(first[:n_system])}] if n_system else []
+    return [*system, {"role": "user", "content": parts}]
+
+
+def _text_part(text: str) -> dict[str, object]:
+    return {"type": "text", "text": text}
+
+
+def _adapter_in(folder: Path, query: Query) -> str | None:
+    return str(folder / query.adapter) if query.adapter else None
+
+
+def cacheless(folder: Path, text: tuple[int, ...], like: Query) -> list[float]:
     """The highest logprobs after one pass over the text. Some models share keys between layers through a cache."""
+    model = model_at(str(folder / "model"), _adapter_in(folder, like))
     row = model(mx.array([text]), cache=make_prompt_cache(model))[0, -1]
     return sorted((row - mx.logsumexp(row)).tolist(), reverse=True)[:N_TOP]
