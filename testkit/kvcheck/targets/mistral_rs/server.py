@@ -1,5 +1,6 @@
 """mistral.rs's engine, which runs in a thread of its own. It takes text, so each token is given a letter."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -62,6 +63,9 @@ class MistralRsServer:
             self._replies[query.id] = iter([[_refusal(query.id, error)]])
         else:
             self._replies[query.id] = (self._streamed if query.n == 1 else self._whole)(query.id, reply)
+        if self._one_alias and query.adapter:  # the alias must keep its meaning until the engine has begun
+            news = self._replies[query.id]
+            self._replies[query.id] = itertools.chain([next(news)], news)
 
     def step(self) -> Iterator[Update]:
         """Waits for news of each request. The engine does not wait for its readers."""
