@@ -25,7 +25,7 @@ _NAMES = {255: "</think>", 260: "<|image_start|>", 261: "<|image_end|>", 262: "<
 PATCH = 4
 """The side of the square that an image has a token for, in pixels."""
 _VISION = {"processor_type": "muse_spark", "vision_config": {"patch_size": PATCH, "merge_size": 1}}
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "adapter_path": None,
     "chat_template": "",
     "chat_template_args": {},

@@ -11,6 +11,7 @@ from kvcheck import AnyModel, Unsupported, tiny_adapter
 from kvcheck.ext import ADAPTERS, Options, draft_model
 from kvcheck.ext.scripted import Dialect
 from kvengine import Model
+from kvengine.ext import HostArray
 
 
 def save(model: AnyModel, options: Options, dialect: Dialect, folder: Path) -> None:
@@ -36,7 +37,8 @@ def save(model: AnyModel, options: Options, dialect: Dialect, folder: Path) -> N
 def _save_adapter(model: Model, name: str, folder: Path) -> None:
     """As `mlx_lm.lora` writes one. A request cannot give a scale, so that is in the config."""
     seed, scale = ADAPTERS[name]
-    tensors, keys = {}, []
+    tensors: dict[str, HostArray] = {}
+    keys = []
     for weight, (a, b) in tiny_adapter(model, seed).factors.items():
         keys.append(key := _module_of(str(weight.hf), folder / "model"))
         tensors |= {f"{key}.lora_a": np.ascontiguousarray(a.T), f"{key}.lora_b": np.ascontiguousarray(b.T)}

@@ -111,7 +111,7 @@ class OpenVinoServer:
         config = self._config(1)
         config.adapters = genai.AdapterConfig([self._adapters[adapter]] if adapter else [])
         config.max_length = 1
-        prompts = (["ab"], [[]]) if self._sees else ([_tensor((1, 2))],)
+        prompts: tuple[Any, ...] = (["ab"], [[]]) if self._sees else ([_tensor((1, 2))],)
         try:
             self._pipeline.generate(*prompts, [config])
         except RuntimeError as error:
@@ -138,9 +138,9 @@ class OpenVinoServer:
     def _tokens(self, running: _Running) -> Iterator[Update]:
         while running.handle.can_read():
             for index, (_, output) in enumerate(sorted(running.handle.read().items())):
-                tokens = [*map(Token, output.generated_ids, output.generated_log_probs)]
-                if self._sees:  # it is not sampled, so each token's logprob is the highest
-                    tokens = [token._replace(top=(token.logprob,)) for token in tokens]
+                chosen = zip(output.generated_ids, output.generated_log_probs, strict=False)
+                # A model that sees is not sampled, so each token's logprob is the highest.
+                tokens = [Token(id, logprob, (logprob,) if self._sees else ()) for id, logprob in chosen]
                 if tokens and not running.has_answered:
                     # It does not say what it reuses. But without a hit, so few steps could not have read the prompt.
                     most_computed = running.n_steps * self._scheduler.max_num_batched_tokens
