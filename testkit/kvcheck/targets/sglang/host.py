@@ -1,7 +1,6 @@
 """What SGLang needs to run on a CPU, without its compiled kernels."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import importlib.machinery
@@ -12,6 +11,8 @@ import sys
 import types
 import warnings
 from typing import Any
+
+from kvcheck.targets.vllm_engine.interpreter import adjust_the_interpreter
 
 REPLACED = (
     "the tokenizer's process",
@@ -89,7 +90,7 @@ def load() -> None:
         for name in _PRELOADED:
             _module(name)
     _pin_nothing()
-    _adjust_the_interpreter()
+    adjust_the_interpreter()
     _module("kernels.ops.lora.dense.lora_tuning_config").get_device_name = lambda: "cpu"
     for pool in ("mha", "mla", "mamba"):
         vars(_module(f"srt.mem_cache.pool_host.{pool}")).update(
@@ -132,29 +133,6 @@ def _pin_nothing() -> None:
     torch.cpu.device = contextlib.nullcontext
     torch.Tensor.pin_memory = lambda tensor, *_: tensor
     _module("srt.mem_cache.pool_host.common")._cuda_host_register = lambda *_, **__: None
-
-
-def _adjust_the_interpreter() -> None:
-    """It would patch the language at each call, look for overflows, time kernels, and spread a bool as a number."""
-    from triton.language import int1
-    from triton.runtime import Autotuner, interpreter
-
-    builder, patch, patched = interpreter.interpreter_builder, interpreter._patch_lang, set()
-    splat = builder.create_splat
-
-    def patch_once(kernel: Any) -> Any:
-        if kernel.__module__ not in patched:
-            patched.add(kernel.__module__)
-            patch(kernel)
-        return interpreter._LangPatchScope()
-
-    def typed_splat(shape: Any, scalar: Any) -> Any:
-        return splat(shape, interpreter.TensorHandle(scalar.data, int1) if scalar.data.dtype == bool else scalar)
-
-    interpreter._patch_lang, builder.create_splat = patch_once, typed_splat
-    Autotuner.prune_configs = lambda tuner, _: tuner.configs[:1]
-    Autotuner._bench = lambda *_, **__: 0
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _owned(replacement: Any) -> Any:

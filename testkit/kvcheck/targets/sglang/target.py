@@ -14,6 +14,7 @@ from kvcheck.targets.sglang import host, mending, server, sessions, stepping
 from kvcheck.targets.sglang.files import save
 from kvcheck.targets.sglang.options import Menu, menu_for, server_arguments, settled
 from kvcheck.targets.sglang.promises import promised
+from kvcheck.targets.vllm_engine import interpreter
 from kvengine import ModelError
 
 _FEW_HEADS = {"n_ssm_head": 2}
@@ -95,7 +96,7 @@ class SglangTarget:
         both = {"OPTIONS": server_arguments(options), "PLAIN": server_arguments(settled(plain))}
         return Reproducer(
             title=f"Written for SGLang {version_of(self)}. It needs no GPU.",
-            modules=(host, mending, sessions, stepping, server),
+            modules=(interpreter, host, mending, sessions, stepping, server),
             setup="\n".join(f"{name} = {pprint.pformat(each, sort_dicts=False)}" for name, each in both.items()),
             start="SglangServer('.', **OPTIONS)",
             uncached="first_logprobs(SglangServer('.', **PLAIN), text, like)",

@@ -8,18 +8,14 @@ import ctypes
 import dataclasses
 import importlib
 import importlib.util
-import inspect
 import os
 from typing import Any
 from unittest import mock
 
-os.environ.update(
-    TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", VLLM_TRITON_FORCE_FIRST_CONFIG="1", TORCHDYNAMO_DISABLE="1"
-)
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
 
 import numpy as np
 import torch
-from triton.runtime import interpreter
 from vllm import platforms
 
 _CAPABILITY = platforms.interface.DeviceCapability(8, 0)
@@ -67,6 +63,8 @@ def _stub_the_device() -> None:
     Cardless.current_stream = staticmethod(torch.cuda.current_stream)
     registry: Any = importlib.import_module("vllm.model_executor.models.registry")
     registry._run_in_subprocess = lambda function: function()  # another process would lack this platform
+    attention: Any = importlib.import_module("vllm.v1.attention.backends.triton_attn")
+    attention.NUM_PAR_SOFTMAX_SEGMENTS = 2  # a card runs a decode's 16 parts at once, and the interpreter in turn
 
 
 def _copy(sources: Any, destinations: Any, sizes: Any, **order: Any) -> None:
@@ -107,29 +105,5 @@ def _offload_by_memmove() -> None:
         spec.current_platform = mock.Mock(is_cuda=lambda: False, is_xpu=lambda: False)  # type: ignore[attr-defined]
 
 
-def _adjust_the_interpreter() -> None:
-    """As compiled kernels do, it ignores overflow and NaN, and gives a grid's function the caller's own arguments."""
-    builder, patch, run = interpreter.interpreter_builder, interpreter._patch_lang, interpreter.InterpretedFunction.run
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    patched: set[str] = set()
-
-    def patch_for_good(function: Any) -> Any:
-        """To patch the language at each call, and undo that, would take most of the time."""
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            patch(function)
-        return interpreter._LangPatchScope()
-
-    def run_on_a_grid(self: Any, *arguments: Any, grid: Any, **keywords: Any) -> Any:
-        if callable(grid):
-            defaults = {name: each.default for name, each in inspect.signature(self.fn).parameters.items()}
-            grid = grid(defaults | dict(zip(self.arg_names, arguments, strict=False)) | keywords)
-        with np.errstate(all="ignore"):
-            return run(self, *arguments, grid=grid, **keywords)
-
-    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_for_good, run_on_a_grid
-
-
 _stub_the_device()
 _offload_by_memmove()
-_adjust_the_interpreter()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from kvcheck import UsageError
+from kvcheck.targets.vllm_engine.interpreter import adjust_the_interpreter
 
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -31,6 +32,7 @@ def prepare(instead: Mapping[str, str]) -> None:
     os.environ.update({**ENVIRONMENT, **instead})
     if not has_a_card():
         importlib.import_module("kvcheck.targets.vllm_engine.cardless")
+        adjust_the_interpreter()
 
 
 @functools.cache
