@@ -1,6 +1,6 @@
-"""Faults planted in a copy of SGLang. Each must be caught by a default run of two minutes that has the known file.
+"""Faults planted in a copy of SGLang. Each must be caught by a default run that has the known file.
 
-Four architectures of such a run load in SGLang, and share its time evenly. So a fault's own gets 30 CPU seconds.
+It is given that run's cases for the fault's architecture, and says how many CPU seconds of them it took.
 """
 
 import argparse
@@ -21,12 +21,13 @@ from tools.faults.planting import edited, environment, read_faults
 
 KNOWN = Path(__file__).parents[1] / "known" / "sglang-1.0.1.toml"
 FAULTS = read_faults("sglang.toml")
-SHARE = 30
 
 
 def cases_of_a_run(target, arch, seed):
-    for number, tour in enumerate(SERVING.tours(target, SERVING.survey(target, Recipe(arch)).blank, {})):
-        yield f"short {number}", SERVING.lay_out(target, tour).case
+    survey = SERVING.survey(target, Recipe(arch))
+    for number, tour in enumerate(SERVING.tours(target, survey.blank, {})):
+        if not (survey.is_slow and tour.has_pairs):
+            yield f"short {number}", SERVING.lay_out(target, tour).case
     for index in range(target.examples):
         yield f"drawn {index}", drawn_case(target, arch, seed, index)
 
@@ -39,8 +40,6 @@ def hunt(arch, seed, folder):
     for name, case in cases_of_a_run(target, arch, seed):
         outcome = kvcheck.run_case(target, case)
         seconds = sum(os.times()[:4]) - start
-        if seconds > SHARE:
-            return
         if outcome.failure and not any(covers(e.archs, arch) and e.pattern.fits(case, outcome) for e in known):
             kvcheck.save_case(case, folder / "case.json")
             print(f"{name:<10}{seconds:3.0f} s  {outcome.failure.message[:90]}")

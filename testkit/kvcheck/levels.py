@@ -52,6 +52,7 @@ class Survey:
     """The states without which a run shows too little."""
     oracle: OracleKind | None = None
     """Where the target settles that, whatever the model."""
+    is_slow: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +131,7 @@ def _survey_serving(target: ServingTarget, recipe: Recipe) -> Survey:
         ("request", "abort", *features.actions, *features.untried),
         OracleKind.WORKER if features.as_worker else None,
     )
-    return Survey(blank, states, calls, options, essential=(HITS,), oracle=oracle)
+    return Survey(blank, states, calls, options, essential=(HITS,), oracle=oracle, is_slow=features.is_slow)
 
 
 SERVING = Level(

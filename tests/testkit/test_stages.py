@@ -14,6 +14,7 @@ from kvcheck.generate.recipe import Recipe
 from kvcheck.levels import level_of
 from kvcheck.search.loop import Search
 from kvcheck.search.options import SearchOptions, Stage
+from kvcheck.targets.server.target import ServerTarget
 from kvcheck.workers.pool import Pool
 from tests.testkit import adapters
 from tools import catalogue
@@ -216,6 +217,15 @@ def test_a_request_goes_on_from_an_aborted_answer():
 
 def test_a_run_that_is_smaller_than_usual_says_that_it_left_out_the_short_cases(command):
     assert "llama: the short cases were left out" in command("run llama --examples 2 --in-process").stdout
+
+
+@pytest.mark.parametrize(("words", "has_pairs"), [("", False), ("--examples 3", True)])
+def test_a_slow_server_gets_pairs_only_in_a_larger_run_and_the_report_says_so(command, monkeypatch, words, has_pairs):
+    features = ServerTarget.features
+    monkeypatch.setattr(ServerTarget, "examples", 2, raising=False)
+    monkeypatch.setattr(ServerTarget, "features", lambda *given: dataclasses.replace(features(*given), is_slow=True))
+    report = command(f"run llama --target server --stages short --in-process {words}").stdout
+    assert ("each ordered pair" in report, "the short cases had no pairs" in report) == (has_pairs, not has_pairs)
 
 
 @pytest.mark.parametrize("words", ["--stages first", "--stages ''", "--quick --stages drawn"])

@@ -29,6 +29,10 @@ class Tour:
     without: tuple[Batching, ...] = ()
     """Kinds of batch on which the target is known to fail, whatever the leg."""
 
+    @property
+    def has_pairs(self) -> bool:
+        return any(len(leg) == 2 for leg in self.legs)
+
     def in_parts(self, n_legs: int = _LEGS_IN_A_TOUR) -> Iterator["Tour"]:
         return (replace(self, legs=self.legs[i : i + n_legs]) for i in range(0, len(self.legs), n_legs))
 

@@ -76,6 +76,8 @@ class Features:
     """Why its logits are not exact by design, if they are not, once a request reuses tokens or its context shifts."""
     untried: Sequence[str] = ()
     """What the server lacks, or the adapter never uses. Reports name them."""
+    is_slow: bool = False
+    """Whether a request takes so long that the short cases have pairs only in a run with more cases than usual."""
     as_worker: bool = False
     """Whether the adapter is the scheduler's worker. It gives no logprobs, and compares reads in `ext.Slots`."""
 

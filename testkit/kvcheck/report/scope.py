@@ -140,7 +140,7 @@ def describe_stages(report: Report) -> Iterator[str]:
         forms, paired = (max(len(getattr(each, name)) for each in toured) for name in ("forms", "paired_forms"))
         bound = f"{forms} forms of operation, under up to {counted(max(each.n_setups for each in toured), 'set-up')}"
         if not any(result.is_cut_short for result in results):
-            bound = f"each of {bound}, and each ordered pair of the {paired} main ones"
+            bound = f"each of {bound}" + (f", and each ordered pair of the {paired} main ones" if paired else "")
         yield f"Short cases: {n_cases:,}: {bound}." + (f" {n_failed:,} met a fault." if n_failed else "")
     if n_drawn := sum(result.n_drawn for result in results):
         longest = max(result.tally.extremes.length for result in results)
@@ -184,6 +184,8 @@ def _limit_remarks(result: Result) -> Iterator[str]:
         yield "the run ended before the short cases did"
     elif not is_replay and not result.short.n_tours and not result.findings:
         yield "the short cases were left out"
+    elif result.short.n_spared:
+        yield "the short cases had no pairs, which are slow here. A run with --time or more --examples has them"
     yield from (f"{counted(count, 'case')} skipped: {reason}" for reason, count in result.unsupported.items())
     if result.tally.n_near_ties:
         yield f"{counted(result.tally.n_near_ties, 'row')} of logits skipped: {NEAR_TIE}"

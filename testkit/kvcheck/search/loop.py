@@ -119,6 +119,9 @@ class Search:
         self._begin()
         blank = replace(self._survey.blank, strict=self._recipe.strict, self_replay=self._recipe.self_replay)
         tours = [*self._level.tours(self._pool.target, blank, self._recipe.fixed)]
+        if self._survey.is_slow and not self._options.is_thorough(self._pool.target):
+            self.result.short.n_spared = sum(tour.has_pairs for tour in tours)
+            tours = [tour for tour in tours if not tour.has_pairs]
         self.result.short.n_setups = len({repr(tour.setup) for tour in tours})
         self.result.short.n_tours = len(tours := [*self._options.share_of(tours)])
         for case, outcome in Touring(self._intake, tours, lambda: self.is_over).steps():

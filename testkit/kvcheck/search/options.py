@@ -64,6 +64,10 @@ class SearchOptions:
         stages = self.stages or ((Stage.CATALOGUE, Stage.DRAWN) if is_small else STAGES)
         return replace(self, stages=stages, examples=self.examples or (None if self.seconds else usual))
 
+    def is_thorough(self, target: object) -> bool:
+        """Whether it is asked for more than a default run, by a number of cases or by a time."""
+        return self.examples > declared(target).examples if self.examples else self.seconds is not None
+
     def share_of(self, items: Iterable[T]) -> Iterator[T]:
         return islice(items, self.shard[0] - 1, None, self.shard[1])
 

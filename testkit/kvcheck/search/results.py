@@ -88,6 +88,8 @@ class ShortCases:
     n_pairs: int = 0
     n_failed: int = 0
     """Those that met a fault or went round one, and so were judged only in part. The counts above have them too."""
+    n_spared: int = 0
+    """The tours of pairs that were left out, as the target is slow."""
 
     def __add__(self, other: "ShortCases") -> "ShortCases":
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}

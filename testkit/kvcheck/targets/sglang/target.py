@@ -18,10 +18,10 @@ from kvcheck.targets.vllm_engine import interpreter
 from kvengine import ModelError
 
 _FEW_HEADS = {"n_ssm_head": 2}
-"""Triton's interpreter takes Mamba's heads and layers in turn."""
+"""Triton's interpreter takes heads and layers in turn."""
 _PINS: dict[str, dict[str, Any]] = {
     "gemma2": {"score_cap": 1e6},
-    "gemma3": {"tied": True},
+    "gemma3": {"tied": True, "n_layer": 2, "window_period": 2},
     "nemotron_h": {"n_group": 8},
     "falcon-h1": _FEW_HEADS,
     "granitehybrid": {"head_dim": 16, "n_layer": 2, **_FEW_HEADS},
@@ -42,7 +42,7 @@ class SglangTarget:
     model_format = "hf"
     devices = ("cpu",)
     isolated = True
-    examples = 18
+    examples = 6
     slow_options = ("attention_backend", "lora_backend", "draft")
 
     def before_fork(self) -> None:
@@ -76,6 +76,7 @@ class SglangTarget:
             levers={name: values for name, values in _LEVERS.items() if name in menu},
             tiers=[{"hicache": "host", "n_spare_tokens": 0, "page_size": 4}],
             applies_adapters=True,
+            is_slow="mamba_chunk_size" in options or menu["attention_backend"][0] == "triton",
             switches={"adapter": "lora"} if "lora" in menu else {},
             arithmetic=Arithmetic(f32_angles=True),
             hparams=_PINS.get(model.arch, {}),
