@@ -30,8 +30,9 @@ def summary(outcome):
 
 
 def spelled_out(target, case):
-    """The two have other defaults."""
-    return dataclasses.replace(case, context=kvcheck.ServerOptions(**options_of(target, case)))
+    """The two have other defaults, and the stand-in always takes images."""
+    options = {name: value for name, value in options_of(target, case).items() if name != "takes_images"}
+    return dataclasses.replace(case, context=kvcheck.ServerOptions(**options))
 
 
 def on_the_stand_in(cases):

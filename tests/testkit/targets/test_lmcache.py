@@ -109,6 +109,12 @@ def test_a_reset_empties_the_cpu_tier_and_is_not_sent_with_a_disk():
 
 
 @needs_lmcache
+def test_no_adapter_is_sent_where_the_larger_block_that_lmcache_needs_leaves_no_room_for_one():
+    outcome = run((Request("a", (1,), adapter="p"),), "granitehybrid", n_batch=5, block_size=1, draft="eagle")
+    assert (outcome.failure, outcome.steps[0].status) == (None, Status.NOT_SENT)
+
+
+@needs_lmcache
 def test_a_hit_that_lmcache_loses_is_a_finding(monkeypatch):
     release.load()
     module = importlib.import_module("lmcache.integration.vllm.lmcache_mp_metadata")

@@ -14,6 +14,7 @@ import pytest
 
 import kvcheck
 from kvcheck import Case, Kind, Request, ServerOptions, Wait
+from kvcheck.ext import Client, options_of
 from kvcheck.findings.known import load_known
 from tools import hold_vllm
 
@@ -71,6 +72,28 @@ def test_a_reproducer_is_short_and_needs_only_vllm(target, runs, tmp_path):
     code = "import sys; sys.modules.update(kvcheck=None, kvengine=None); import reproduce"
     alone = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "AssertionError: token 2 has logprobs" in alone.stderr
+
+
+def test_an_image_is_read_as_its_patches_and_another_picture_is_no_hit(target):
+    from kvcheck.targets.vllm_engine.seeing import patches_of
+
+    options = options_of(target, Case("llama", (), context=ServerOptions(takes_images=True)))
+    with contextlib.closing(target.start(kvcheck.tiny_model("llama"), options)) as server:
+        client = Client(server)
+        for id, picture in {"first": 0, "other": 1, "again": 1}.items():
+            client.request(id, TEXT, images=((2, 6, picture),))
+            client.wait()
+        client.request("spelled", (*TEXT[:2], *patches_of(1, 6), *TEXT[8:]))
+        client.wait()
+    first, other, again, spelled = (each.completions[0][0].top for each in client.answers.values())
+    assert [each.reused for each in client.answers.values()] == [0, 0, 16, 0]
+    assert other == pytest.approx(spelled, abs=1e-5) == again
+    assert first != pytest.approx(other, abs=1e-2)
+
+
+@pytest.mark.parametrize("name", ["image-longer-than-a-chunk", "whole-prefill-with-an-image"])
+def test_a_request_with_an_image_hangs_here_as_on_the_stand_in(target, name):
+    assert kvcheck.run_case(target, kvcheck.load_case(PADDED.with_stem(name))).failure.kind is Kind.HANG
 
 
 def test_a_lost_hit_is_caught(target, monkeypatch):

@@ -17,6 +17,7 @@ from kvcheck.targets.lmcache.process import CacheProcess
 from kvcheck.targets.lmcache.wire import LOOKUPS, TRANSFERS, Wire
 from kvcheck.targets.vllm.configuration import configure
 from kvcheck.targets.vllm.executor import Machine
+from kvcheck.targets.vllm.resting import has_work
 from kvcheck.targets.vllm.server import Habits, VllmServer
 from kvcheck.targets.vllm.tensors import TensorMemory
 
@@ -49,7 +50,7 @@ class _WatchedEngine(VllmServer):
 
     @property
     def is_idle(self) -> bool:
-        return not self._has_work()
+        return not has_work(self._core)
 
     @property
     def has_open_requests(self) -> bool:

@@ -9,12 +9,12 @@ from typing import Any
 from kvcheck import Features, Server, Unsupported, UsageError
 from kvcheck.ext import Options
 from kvcheck.targets.lmcache import release
-from kvcheck.targets.lmcache.options import cache_arguments, chunk_size, engine_arguments, menu_for
+from kvcheck.targets.lmcache.options import cache_arguments, chunk_size, engine_arguments, fitted, menu_for
 from kvcheck.targets.lmcache.promises import CachePromises
 from kvcheck.targets.vllm.options import Menu
 from kvengine.ext import MemorySpec
 
-__all__ = ["engine_arguments"]
+__all__ = ["engine_arguments", "fitted"]
 
 SETUP = """\
 def start():

@@ -55,19 +55,20 @@ def engine_arguments(options: Options, memory: MemorySpec) -> dict[str, Any]:
     }
     transfer = transfer_arguments(options, "LMCacheMPConnector", {f"lmcache.mp.{k}": v for k, v in extra.items()})
     transfer["kv_connector_module_path"] = "lmcache.integration.vllm.lmcache_mp_connector"
-    return config_arguments(fitted(options, memory), memory) | {"kv_transfer": transfer}
+    return config_arguments({**options, "offload": None}, memory) | {"kv_transfer": transfer}
 
 
 def fitted(options: Options, memory: MemorySpec) -> Options:
-    """For vLLM. A window that is shorter than a chunk must be whole blocks [v1/kv_layer_groups.py].
+    """With values that LMCache takes.
 
+    A window that is shorter than a chunk must be whole blocks [v1/kv_layer_groups.py].
     A block has two tokens at least. No backend has less, and LMCache counts on it when a whole prompt is a hit.
     """
     scale = 2 if wider_kind(options) else 1
     block_size, windows = max(options["block_size"], 2), [each.size for each in memory.windows if not each.chunked]
     if min(windows, default=math.inf) < block_size * scale * options.get("blocks_per_chunk", 1):
         block_size = max(math.gcd(block_size * scale, *windows) // scale, 2)
-    changes = {"offload": None, "block_size": block_size}
+    changes = {"block_size": block_size}
     if memory.states:  # it asks that states are cached, and that a step has room for a block
         n_drafted = options["n_seq_max"] * options["n_draft"] if options["draft"] else 0
         changes |= {"enable_prefix_caching": True, "n_batch": max(options["n_batch"], block_size * scale + n_drafted)}

@@ -11,15 +11,15 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, 
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager, compute_mm_encoder_budget
 from vllm.v1.engine import EngineCoreRequest, FinishReason, core
 
-from kvcheck import Declined, Query, Stuck, Token, Update
+from kvcheck import Query, Token, Update
 from kvcheck.ext import STOP, Breach, Completion, Slots
 from kvcheck.targets.vllm.asking import call
 from kvcheck.targets.vllm.executor import Executor, Machine
 from kvcheck.targets.vllm.memory import Block
+from kvcheck.targets.vllm.resting import come_to_rest, has_work, reset_the_cache
 
 core.freeze_gc_heap = functools.cache(core.freeze_gc_heap)  # once is enough, and it takes longer than a case
 
-_STEPS_TO_IDLE = 200
 _STALE = "what was computed before a reset"
 
 
@@ -98,18 +98,12 @@ class VllmServer:
 
     def step(self) -> list[Update]:
         updates, self._refusals = [*self._refusals, *self._step()], []
-        n_steps = 0
-        while self._habits.idles and not self._n_seen and self._has_work():
-            updates += self._step()
-            if (n_steps := n_steps + 1) > _STEPS_TO_IDLE:
-                raise Stuck("every request has ended, but the engine does not come to rest")
-        is_idle = not self._has_work() and self._executor.connector.transfers.are_over
+        if self._habits.idles and not self._n_seen:
+            updates += come_to_rest(self._core, self._step)
+        is_idle = not has_work(self._core) and self._executor.connector.transfers.are_over
         if is_idle and (usage := self._core.scheduler.kv_cache_manager.usage):
             raise Breach("blocks are in use while the engine is idle", f"They are {usage:.0%} of the pool.")
         return updates
-
-    def _has_work(self) -> bool:
-        return bool(self._core.scheduler.has_requests() or self._core.batch_queue)
 
     def _step(self) -> Iterator[Update]:
         """[engine/core.py: _process_engine_step]"""
@@ -144,14 +138,7 @@ class VllmServer:
 
     def reset(self) -> None:
         """As after a change of weights: nothing that was computed before may be read again."""
-        try:
-            done = self._core.reset_prefix_cache(self._habits.reset_running_requests, reset_connector=True)
-        except RuntimeError as error:
-            if "not supported yet" not in str(error):
-                raise
-            done = False
-        if not done:
-            raise Declined("some blocks are in use")
+        reset_the_cache(self._core, self._habits.reset_running_requests)
         self._executor.memory.spoil(_STALE)
         host = self._executor.connector.transfers.host
         host.update({id: Block(_STALE) for id in host})

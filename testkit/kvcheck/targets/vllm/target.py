@@ -27,7 +27,7 @@ from kvcheck.targets.vllm.promises import LEVERS, Promises
 from kvcheck.targets.vllm.transfers import Link
 
 _QUOTED = """host asking memory layers states images transfers offloading tensors own_half runner executor configuration
-server"""
+resting server"""
 """In the order that a reproducer needs them."""
 _SETUP = """\
 def start():
@@ -56,6 +56,7 @@ class VllmTarget:
         return {**menu, **lmcache.menu(model.memory_spec)}
 
     def features(self, model: AnyModel, options: Options) -> Features:
+        options = _in_effect(model, options)
         drops_requests = options.get("transfer_fails_one_in") and options["kv_load_failure_policy"] == "fail"
         block_size = options["block_size"]
         features = Features(
@@ -82,6 +83,7 @@ class VllmTarget:
         from kvcheck.targets.vllm.executor import Machine
         from kvcheck.targets.vllm.server import Habits, VllmServer
 
+        options = _in_effect(model, options)
         try:
             machine = Machine(**_machine(model, options), inspect=release.require_known_orders)
             if lmcache.is_chosen(options):
@@ -96,7 +98,7 @@ class VllmTarget:
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
         release.load()
-        model, options = case.build_model(), options_of(self, case)
+        options = _in_effect(model := case.build_model(), options_of(self, case))
         parts = {"config": _config(model, options), "machine": _machine(model, options), "habits": habits(options)}
         modules = [importlib.import_module(f"{__package__}.{name}") for name in _QUOTED.split()]
         setup, engines = _SETUP, f"vLLM {importlib.metadata.version('vllm')}"
@@ -122,6 +124,10 @@ class _Refusing:
             if "not supported" in str(error):
                 raise Unsupported(f"vLLM refuses the options: {error}") from None
             raise
+
+
+def _in_effect(model: AnyModel, options: Options) -> Options:
+    return lmcache.fitted(options, model.memory_spec) if lmcache.is_chosen(options) else options
 
 
 def _config(model: AnyModel, options: Options) -> dict[str, Any]:

@@ -9,13 +9,10 @@ from kvengine.ext import MemorySpec
 
 _ONLY_THE_STAND_INS = {
     "max_loras": 0,
-    "image_size": 0,
     "connector": None,
     "connector_config": None,
     "stop_token": False,
     "wider": None,
-    "encoder_cache_size": None,
-    "disable_chunked_mm_input": False,
     "transfer_delay": 0,
     "transfers_in_order": True,
     "transfer_fails_one_in": 0,
@@ -26,6 +23,7 @@ _INSTEAD: stand_in.Menu = {
     "block_size": (16, 16, 16, 32),  # attention backends take multiples of 16
     "n_batch": (64, 64, 128, 48, 32, 32, 17, 16),
     "n_draft": (1, 2, 3, 1, 2, 3, 7),
+    "takes_images": (False, False, False, True),  # only self-replay can judge those
 }
 
 
@@ -51,12 +49,12 @@ def engine_arguments(options: Options, memory: MemorySpec, folders: Mapping[str,
     arguments["gpu_memory_utilization"] = 0.1  # so that workers can share a card
     if memory.states:  # a scan then has several chunks, and the interpreter is spared those of 256 tokens
         arguments["hf_overrides"] = {"chunk_size": 32, "mamba_chunk_size": 32}
+    if options["takes_images"]:
+        arguments["skip_mm_profiling"] = True
     arguments["block_size"] = options["block_size"]
     arguments["scheduling_policy"] = arguments.pop("policy")
     if not options["enable_prefix_caching"] or memory.attention:  # vLLM then sets it
         arguments.pop("mamba_block_size", None)
-    for name in arguments.keys() & _ONLY_THE_STAND_INS.keys():
-        del arguments[name]
     if drafts := parts.get("speculative"):
         arguments["speculative_config"] = drafts | ({"model": folders["draft"]} if "draft" in folders else {})
         if drafts["method"] == "eagle":  # its head's weights are random

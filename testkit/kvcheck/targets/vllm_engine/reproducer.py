@@ -11,8 +11,9 @@ from vllm import EngineArgs
 
 from kvcheck import Failure, Outcome, Query, Reset, Status, Update
 from kvcheck.ext import N_TOP, Client, write_text
+from kvcheck.targets.vllm.resting import STEPS_TO_IDLE
 from kvcheck.targets.vllm_engine.host import ENVIRONMENT
-from kvcheck.targets.vllm_engine.server import SAMPLING, STEPS_TO_IDLE, EngineServer, prompt_of, sampling_of
+from kvcheck.targets.vllm_engine.server import SAMPLING, EngineServer, prompt_of, sampling_of
 
 _PROGRAM = '''\
 """Written for vLLM {version}. It fails if the fault shows."""
@@ -23,19 +24,22 @@ import torch
 
 os.environ.update({environment})
 if not torch.cuda.device_count():
-    import cardless  # beside this file: it runs the GPU model runner under Triton's interpreter
+    import cardless, interpreter  # beside this file: they run the GPU model runner under Triton's interpreter
+
+    interpreter.adjust_the_interpreter()
 
 from vllm import LLM, EngineArgs, LLMEngine, SamplingParams
 from vllm.config import KVTransferConfig
-
+{seeing}
 SAMPLING = {sampling}
 model = {model}
 options = {options}
 engine = LLMEngine.from_engine_args(EngineArgs(**model, **options{transfer}))
-outputs, completions = {{}}, {{}}
+prompts, outputs, completions = {{}}, {{}}, {{}}
 
 
 def request(id, prompt, priority=0, **sampling):
+    prompts[id] = prompt
     engine.add_request(id, prompt, SamplingParams(**SAMPLING, **sampling), priority=priority)
 
 
@@ -56,13 +60,20 @@ def finish():
 
 {calls}
 {assertion}'''
-_PLAIN = ("model", "dtype", "skip_tokenizer_init", "enforce_eager", "gpu_memory_utilization", "hf_overrides")
+_SEEING = """
+from seeing import let_see, with_images  # beside this file
+
+let_see{sight}"""
+_PLAIN = (
+    *("model", "hf_overrides", "dtype", "enforce_eager", "gpu_memory_utilization"),
+    *("skip_tokenizer_init", "skip_mm_profiling"),
+)
 _IN_ONE_PASS = """
 engine.engine_core.shutdown()
 plain = LLM(**model, enable_prefix_caching=False, max_model_len=options["max_model_len"] + 1, max_num_seqs=1)
 prompt = outputs[{failure.request!r}].prompt_token_ids
 for completion in completions[{failure.request!r}].values():
-    text = {{"prompt_token_ids": [*prompt, *completion.token_ids]}}
+    text = prompts[{failure.request!r}] | {{"prompt_token_ids": [*prompt, *completion.token_ids]}}
     (one_pass,) = plain.generate(text, SamplingParams(max_tokens=1, prompt_logprobs={n_top}, detokenize=False))
     for i, pair in enumerate(zip(completion.logprobs, one_pass.prompt_logprobs[len(prompt) :])):
         got, wanted = (sorted((each.logprob for each in top.values()), reverse=True) for top in pair)
@@ -93,8 +104,9 @@ class _Recorder:
     def send(self, query: Query) -> None:
         sampling = sampling_of(query) | ({"priority": query.priority} if query.priority else {})
         keywords = ", ".join(f"{name}={value}" for name, value in sampling.items())
+        prompt = f"with_images({prompt_of(query)}, {query.images})" if query.images else prompt_of(query)
         if self._server.takes(query):
-            self._note(f"request({query.id!r}, {prompt_of(query)}, {keywords})")
+            self._note(f"request({query.id!r}, {prompt}, {keywords})")
         self._server.send(query)
 
     def step(self) -> list[Update]:
@@ -117,7 +129,7 @@ class _Recorder:
         self._lines += [f"step({n_steps})", line] if n_steps else [line]
 
 
-def write_program(server: EngineServer, version: str, outcome: Outcome, folder: Path) -> str:
+def write_program(server: EngineServer, sight: tuple[str, int], version: str, outcome: Outcome, folder: Path) -> str:
     """The case runs once more, since only the engine knows how many steps each wait takes."""
     recorder, failure = _Recorder(server), outcome.failure
     assert failure is not None
@@ -134,6 +146,7 @@ def write_program(server: EngineServer, version: str, outcome: Outcome, folder: 
     program = _PROGRAM.format(
         version=version,
         environment=_written(ENVIRONMENT),
+        seeing=_SEEING.format(sight=sight) if sight[1] else "",
         sampling=SAMPLING,
         model=_written({name: value for name, value in arguments.items() if name in _PLAIN}),
         options=_written({name: value for name, value in arguments.items() if name not in _PLAIN}),
@@ -143,7 +156,8 @@ def write_program(server: EngineServer, version: str, outcome: Outcome, folder: 
         assertion=_assertion(failure),
     )
     write_text(folder / "reproduce.py", program)
-    write_text(folder / "cardless.py", Path(__file__).with_name("cardless.py").read_text(encoding="utf-8"))
+    for name in ("cardless.py", "interpreter.py", *(["seeing.py"] if sight[1] else [])):
+        write_text(folder / name, Path(__file__).with_name(name).read_text(encoding="utf-8"))
     return "python reproduce.py"
 
 

@@ -1,6 +1,7 @@
 """vLLM's `LLMEngine` as a server. Its loop runs here, a step at a time, so that a case always does the same."""
 
 import copy
+import gc
 import mmap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,11 +12,12 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.core import kv_cache_planning
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from kvcheck import Declined, Query, Stuck, Token, Update
+from kvcheck import Query, Token, Update
 from kvcheck.ext import N_TOP
 from kvcheck.targets.vllm.layers import bytes_of_a_block
+from kvcheck.targets.vllm.resting import come_to_rest, reset_the_cache
+from kvcheck.targets.vllm_engine.seeing import with_images
 
-STEPS_TO_IDLE = 200
 SAMPLING = {"logprobs": N_TOP, "ignore_eos": True, "detokenize": False}
 
 
@@ -64,8 +66,8 @@ class EngineServer:
         if transfer := given.get("kv_transfer_config"):
             given["kv_transfer_config"] = KVTransferConfig(**transfer)
         executor = _sizing(self.arguments, n_spare_blocks, n_offloaded)
+        gc.freeze()  # as vLLM does once it has started. Until then it collects often, which would take seconds
         self.engine = LLMEngine.from_engine_args(EngineArgs(**given, distributed_executor_backend=executor))
-        self._core = self.engine.engine_core.engine_core
         self._idles, self.preempts, self.n_steps = idles, preempts, 0
         self._refusals: list[Update] = []
 
@@ -77,19 +79,14 @@ class EngineServer:
             self._refusals.append(Update(query.id, refusal="the prompt is as long as the context"))
             return
         sampling = SamplingParams(**SAMPLING, **sampling_of(query), output_kind=RequestOutputKind.DELTA)
-        self.engine.add_request(query.id, prompt_of(query), sampling, priority=query.priority)
+        prompt = with_images(prompt_of(query), query.images) if query.images else prompt_of(query)
+        self.engine.add_request(query.id, prompt, sampling, priority=query.priority)
 
     def step(self) -> list[Update]:
         updates, self._refusals = [*self._refusals, *self._step()], []
-        n_steps = 0
-        while self._idles and not self.engine.has_unfinished_requests() and self._has_work():
-            updates += self._step()
-            if (n_steps := n_steps + 1) > STEPS_TO_IDLE:
-                raise Stuck("every request has ended, but the engine does not come to rest")
+        if self._idles and not self.engine.has_unfinished_requests():
+            updates += come_to_rest(self.engine.engine_core.engine_core, self._step)
         return updates
-
-    def _has_work(self) -> bool:
-        return bool(self._core.scheduler.has_requests() or self._core.batch_queue)
 
     def _step(self) -> Iterator[Update]:
         self.n_steps += 1
@@ -102,14 +99,7 @@ class EngineServer:
         self.engine.abort_request([id])
 
     def reset(self) -> None:
-        try:
-            done = self.engine.reset_prefix_cache(self.preempts, reset_connector=True)
-        except RuntimeError as error:
-            if "not supported yet" not in str(error):
-                raise
-            done = False
-        if not done:
-            raise Declined("some blocks are in use")
+        reset_the_cache(self.engine, self.preempts)
 
     def counts(self) -> Mapping[str, int]:
         return {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,7 +54,7 @@ class VllmEngineTarget:
         block_size = options["block_size"]
         return Features(
             capacity=options["n_ctx"],
-            fields=("n", "seed", "salt", "cache", "priority"),
+            fields=("n", "seed", "salt", "cache", "priority", *(["images"] if options["takes_images"] else [])),
             actions=("reset",),
             n_slots=3,
             edges=(block_size, block_size, 2 * block_size, min(options["n_batch"], options["n_ctx"])),
@@ -63,9 +64,12 @@ class VllmEngineTarget:
             tiers=[{"offload": "native", "n_spare_blocks": 0}],
             hparams={**sizes_for_the_real_runner(model), **(_cheap_sizes(model) if self.replaces else {})},
             arithmetic=Arithmetic(f32_angles=True),
+            is_slow=bool(self.replaces),
+            image_size=options["image_size"],
+            switches={"images": "takes_images"},
             untried=(
                 "adapters",
-                "images",
+                "a real image encoder",
                 "CUDA graphs",
                 "parallelism",
                 *(["a card and its streams"] if self.replaces else []),
@@ -95,10 +99,10 @@ class VllmEngineTarget:
         return self._first_errors.get(kind, "")
 
     def reproducer(self, case: Case, outcome: Outcome, folder: Path) -> str:
-        server = _started(case.build_model(), options_of(self, case), folder)
+        server = _started(case.build_model(), options := options_of(self, case), folder)
         from kvcheck.targets.vllm_engine.reproducer import write_program
 
-        return write_program(server, version_of(self), outcome, folder)
+        return write_program(server, _sight(options, folder), version_of(self), outcome, folder)
 
 
 def _cheap_sizes(model: AnyModel) -> dict[str, int]:
@@ -110,6 +114,7 @@ def _cheap_sizes(model: AnyModel) -> dict[str, int]:
 
 def _started(model: AnyModel, options: Options, folder: Path) -> "EngineServer":
     host.load()
+    from kvcheck.targets.vllm_engine.seeing import let_see
     from kvcheck.targets.vllm_engine.server import EngineServer
 
     if options["block_size"] % 16 and model.memory_spec.attention:
@@ -119,9 +124,9 @@ def _started(model: AnyModel, options: Options, folder: Path) -> "EngineServer":
         (options["idles"], options["reset_running_requests"]),
     )
     try:
-        server = EngineServer(
-            engine_arguments(options, model.memory_spec, _saved(model, options, folder)), *sizes, *habits
-        )
+        arguments = engine_arguments(options, model.memory_spec, _saved(model, options, folder))
+        let_see(*_sight(options, folder))
+        server = EngineServer(arguments, *sizes, *habits)
     except Exception as error:
         words = release.words_of_refusal(error) or described(error)[0]
         raise Unsupported(f"vLLM does not start: {words.replace(str(folder), '')}") from None
@@ -130,6 +135,12 @@ def _started(model: AnyModel, options: Options, folder: Path) -> "EngineServer":
         server.close()
         raise Unsupported(f"vLLM raises block_size to {block_size}, so that a block of keys is as large as a state")
     return server
+
+
+def _sight(options: Options, folder: Path) -> tuple[str, int]:
+    """The arguments of `let_see`."""
+    config = json.loads((folder / "model" / "config.json").read_bytes())
+    return config["architectures"][0], options["image_size"] if options["takes_images"] else 0
 
 
 def _saved(model: AnyModel, options: Options, folder: Path) -> dict[str, str]:
