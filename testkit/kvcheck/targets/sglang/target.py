@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import pprint
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -47,6 +48,9 @@ class SglangTarget:
 
     def before_fork(self) -> None:
         host.load()
+        with contextlib.suppress(RuntimeError):  # only the file tier needs it
+            # SGLang compiles this once. In a case, that could count as a step that hangs.
+            importlib.import_module("sglang.srt.mem_cache.cpp_utils.native_hash")._load_native_hash_module()
 
     def options(self, model: AnyModel) -> Menu:
         return menu_for(model)
