@@ -52,6 +52,12 @@ def test_gemma2s_config_has_what_sglang_reads():
     assert (outcome.failure, outcome.unsupported, outcome.counts["hits"]) == (None, None, 1)
 
 
+def test_a_sampled_answer_has_exact_logprobs_where_probabilities_are_too_small_for_float32():
+    case = Case("lfm2", (Request("a", (106, 28, 17, 39, 63), seed=65),), {"head_dim": 64}, ServerOptions())
+    outcome = kvcheck.run_case("sglang", case)
+    assert (outcome.failure, outcome.unsupported) == (None, None)
+
+
 def test_answers_that_outgrow_the_pool_are_retracted():
     both = (Request("a", tuple(range(30)), 20), Request("b", tuple(range(40, 70)), 20))
     assert passed(both, n_spare_tokens=0).counts["preemptions"] == 1

@@ -27,6 +27,7 @@ _ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_MAMBA_CONV_DTYPE": "float32",
     "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1",  # so that short answers overfill a pool, as very long ones do
+    "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # else it takes the log of a probability, which is inexact below -87
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",

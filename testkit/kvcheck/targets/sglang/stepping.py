@@ -175,7 +175,7 @@ class Stepping:
             self._counts["restores"] += bool(sources.get("host") or sources.get("storage"))
             self._counts["restores from files"] += bool(sources.get("storage"))
             if output.spec_verify_ct:
-                n_drafts = output.spec_verify_ct[row] * self._scheduler.server_args.speculative_num_steps
+                n_drafts = output.spec_verify_ct[row] * (self._scheduler.server_args.speculative_num_draft_tokens - 1)
                 self._counts["rejected drafts"] += n_drafts - output.spec_num_correct_drafts[row]
         computed = self._computed[rid] if end and not n_retractions else None
         return Update(id, tokens, reused=reused, computed=computed, ended=bool(end))
