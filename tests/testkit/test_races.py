@@ -1,9 +1,10 @@
-"""A known finding that is flaky excuses wrong logits only if they do not come again."""
+"""Known findings that do not show every time."""
 
 import pytest
 
 import kvcheck
-from kvcheck import Case, Decode, Feed
+from kvcheck import Case, Decode, Feed, Request, ServerOptions
+from kvcheck.targets.server.target import ServerTarget
 
 KNOWN = '[[finding]]\ntarget = "engine"\narch = "*"\nkind = "wrong logits"\nflaky = true\nreason = "A race."\n'
 
@@ -29,3 +30,33 @@ def test_a_race_is_excused_and_a_steady_fault_is_not(command, tmp_path, n_wrong,
     done = command(f"replay case.json {target} --known known.toml")
     assert done.exit_code == status
     assert ("known, met in 1 case: A race." in done.output) == (status == 0)
+
+
+class LuckyAtFirst(ServerTarget):
+    def __init__(self, n_lucky: int = 0):
+        self._n_left = n_lucky
+
+    def start(self, model, options):
+        server = super().start(model, options)
+        send = server.send
+
+        def send_or_fail(query):
+            self._n_left -= query.n > 1
+            if query.n > 1 and self._n_left < 0:
+                raise RuntimeError("the copy came too late")
+            send(query)
+
+        server.send = send_or_fail
+        return server
+
+
+def test_an_entry_whose_requests_race_is_not_taken_for_fixed_after_one_pass(command, tmp_path):
+    kvcheck.save_case(
+        Case("llama", (Request("a", (1, 2)), Request("b", (1, 2), n=2)), context=ServerOptions()), "case.json"
+    )
+    entry = 'target = "server"\narch = "*"\nkind = "exception"\nops = ["forked request"]\ncase = "case.json"'
+    (tmp_path / "known.toml").write_text(f'[[finding]]\n{entry}\nreason = "A race."\n', encoding="utf-8")
+    done = command(
+        f"replay case.json --target {__name__}:LuckyAtFirst --with n_lucky=1 --in-process --known known.toml"
+    )
+    assert (done.exit_code, "known, met in 1 case: A race." in done.output) == (0, True), done.output

@@ -1,7 +1,7 @@
 """The operations of the serving level. Requests between two waits run together."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
@@ -194,6 +194,12 @@ def in_turn(ops: tuple[Operation, ...]) -> tuple[Operation, ...]:
         is_open = isinstance(op, Request) or (is_open and not isinstance(op, Action) and op != Wait())
         serial.append(op)
     return tuple(serial)
+
+
+def may_race(ops: Sequence[Operation]) -> bool:
+    """Whether a server that runs by itself may take them in another order each time."""
+    has_a_race = any(isinstance(op, Abort) or (isinstance(op, Request) and op.n > 1) for op in ops)
+    return has_a_race or in_turn(tuple(ops)) != tuple(ops)
 
 
 def has_images(ops: Iterable[Operation]) -> bool:

@@ -12,7 +12,7 @@ from types import ModuleType
 from kvcheck import api_key
 from kvcheck.cases.operation import Operation
 from kvcheck.cases.outcome import Outcome, Status
-from kvcheck.cases.requests import Abort, Request, ServingOp, in_turn
+from kvcheck.cases.requests import ServingOp, may_race
 from kvcheck.cases.text_files import write_text
 from kvcheck.checks.logits import WRONG_LOGITS
 from kvcheck.ext import endpoint, launcher, letters, pictures, routes, streams, twin
@@ -120,8 +120,7 @@ class Reproducer:
 
 def attempts(attempt: str, sent: Sequence[Operation]) -> str:
     """The statements in a loop, if the requests may race in a server that runs by itself."""
-    may_race = any(isinstance(op, Abort) or (isinstance(op, Request) and op.n > 1) for op in sent)
-    if may_race or in_turn(tuple(sent)) != tuple(sent):
+    if may_race(sent):
         return f"for _ in range({_ATTEMPTS}):  # the requests race\n{_indented(attempt)}"
     return attempt
 

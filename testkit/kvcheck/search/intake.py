@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kvcheck.cases.case import Case
 from kvcheck.cases.outcome import Outcome, Status
+from kvcheck.cases.requests import may_race
 from kvcheck.checks.hits import with_lost_hits
 from kvcheck.checks.returns import HANG
 from kvcheck.findings.known import Known, runs_on
@@ -15,7 +16,7 @@ from kvcheck.protocols.setup import suited
 from kvcheck.search.baseline import Baseline
 from kvcheck.search.options import Stage
 from kvcheck.search.results import Result
-from kvcheck.search.triage import Triage
+from kvcheck.search.triage import N_REPLAYS, Triage
 from kvcheck.workers.pool import Pool
 
 _CASES_FOR_FIXES = 12
@@ -44,11 +45,15 @@ class Intake:
 
     def confirm_known(self) -> None:
         """An entry whose own case passes excuses nothing."""
-        result, outcomes = self.result, {entry: entry.case and self.pool.run_once(entry.case) for entry in self._known}
-        passing = [entry for entry, each in outcomes.items() if each and not each.failure and not each.unsupported]
+        result, passing = self.result, [entry for entry in self._known if entry.case and self._passes(entry.case)]
         result.known = Counter({entry: result.known[entry] for entry in self._known if entry not in passing})
         # What a device lacks, the CPU may still have.
         result.gone = [entry for entry in passing if entry.backends or runs_on(self.pool.target, ["cpu"])]
+
+    def _passes(self, case: Case) -> bool:
+        """One pass of requests that race may be luck."""
+        outcomes = (self.pool.run_once(case, attempt) for attempt in range(N_REPLAYS if may_race(case.ops) else 1))
+        return not any(each.failure or each.unsupported for each in outcomes)
 
     def take(self, case: Case, outcome: Outcome, stage: Stage, *, as_it_is: bool = False) -> Outcome:
         """Returns the outcome of what is left of the case, once it has been steered round listed faults."""

@@ -116,9 +116,9 @@ class Pool:
         again = self.run(case, explain=True)
         return again if again.failure else outcome
 
-    def run_once(self, case: Case) -> Outcome:
-        """Remembers the outcome."""
-        if (key := repr(suited(case, self.target))) not in self._outcomes:
+    def run_once(self, case: Case, attempt: int = 0) -> Outcome:
+        """Remembers the outcome of each attempt."""
+        if (key := repr((suited(case, self.target), attempt))) not in self._outcomes:
             self._outcomes[key] = self.run(case)
         return self._outcomes[key]
 
