@@ -75,7 +75,7 @@ class Level:
     """What shrinking lessens, ahead of the number of operations."""
     detour: Callable[[Case, Outcome], Case] = lambda case, outcome: case
     """What else of a failing case can be checked, where the failure's pattern names nothing to leave out."""
-    is_slow: bool = False
+    is_dear_to_shrink: bool = False
     """Whether shrinking takes so long that it is not done for a failure which shows its known cause as it stands."""
     with_settings: Callable[[Any, Case, Mapping[str, Any]], Case]
     options_of: Callable[[Any, Case], Mapping[str, Any]] = lambda target, case: vars(case.context)
@@ -144,7 +144,7 @@ SERVING = Level(
     openers=(request_shortcuts.one_at_a_time, request_shortcuts.fewer_requests),
     shortcuts=(request_shortcuts.plainer_requests, request_shortcuts.lower_lengths, request_shortcuts.shorter_prompts),
     cost=request_shortcuts.cost,
-    is_slow=True,
+    is_dear_to_shrink=True,
     detour=request_shortcuts.without_the_failing,
     with_settings=serving_setup.with_settings,
     options_of=serving_setup.options_of,

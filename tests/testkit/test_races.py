@@ -1,5 +1,7 @@
 """Known findings that do not show every time."""
 
+from dataclasses import replace
+
 import pytest
 
 import kvcheck
@@ -32,31 +34,35 @@ def test_a_race_is_excused_and_a_steady_fault_is_not(command, tmp_path, n_wrong,
     assert ("known, met in 1 case: A race." in done.output) == (status == 0)
 
 
-class LuckyAtFirst(ServerTarget):
-    def __init__(self, n_lucky: int = 0):
-        self._n_left = n_lucky
+class LuckyOnce(ServerTarget):
+    """It answers each fork from another prompt, but for one."""
+
+    def __init__(self, lucky: int = 0):
+        self._n_left = lucky
 
     def start(self, model, options):
         server = super().start(model, options)
         send = server.send
 
-        def send_or_fail(query):
+        def send_another(query):
             self._n_left -= query.n > 1
-            if query.n > 1 and self._n_left < 0:
-                raise RuntimeError("the copy came too late")
-            send(query)
+            send(replace(query, prompt=(9, 8)) if query.n > 1 and self._n_left else query)
 
-        server.send = send_or_fail
+        server.send = send_another
         return server
 
 
-def test_an_entry_whose_requests_race_is_not_taken_for_fixed_after_one_pass(command, tmp_path):
-    kvcheck.save_case(
-        Case("llama", (Request("a", (1, 2)), Request("b", (1, 2), n=2)), context=ServerOptions()), "case.json"
-    )
-    entry = 'target = "server"\narch = "*"\nkind = "exception"\nops = ["forked request"]\ncase = "case.json"'
-    (tmp_path / "known.toml").write_text(f'[[finding]]\n{entry}\nreason = "A race."\n', encoding="utf-8")
+@pytest.mark.parametrize(
+    ("lucky", "more"),
+    [(1, 'case = "case.json"'), (2, 'explanation = "wrong state"')],
+    ids=["its own case passes once", "it does not come again to be explained"],
+)
+def test_an_entry_whose_requests_race_is_not_undone_by_one_pass(command, tmp_path, lucky, more):
+    ops = (Request("a", (1, 2)), Request("b", (3, 4), n=2))
+    kvcheck.save_case(Case("llama", ops, context=ServerOptions()), "case.json")
+    entry = KNOWN.replace("engine", "server").replace("flaky = true", f'ops = ["forked request"]\n{more}')
+    (tmp_path / "known.toml").write_text(entry, encoding="utf-8")
     done = command(
-        f"replay case.json --target {__name__}:LuckyAtFirst --with n_lucky=1 --in-process --known known.toml"
+        f"replay case.json --target {__name__}:LuckyOnce --with lucky={lucky} --in-process --known known.toml"
     )
     assert (done.exit_code, "known, met in 1 case: A race." in done.output) == (0, True), done.output

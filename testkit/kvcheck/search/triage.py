@@ -196,9 +196,11 @@ class Triage:
             return
         if self._result.oracle == OracleKind.SELF_REPLAY:  # it explains nothing, so there is no cause to compare
             return
-        if self._level.is_slow:
+        if self._level.is_dear_to_shrink:
             failure = self._pool.explained(case, outcome).failure
-            if failure and failure.cause in pattern.causes - {Cause.UNEXPLAINED}:
+            if failure is None or failure.cause is None:  # it races, and would shrink into whatever else does
+                return
+            if failure.cause in pattern.causes - {Cause.UNEXPLAINED}:
                 return
         case, outcome = self._shrink(case, outcome, wanted=pattern.fits)
         if self._match(case, outcome := self._pool.explained(case, outcome)) is None:
