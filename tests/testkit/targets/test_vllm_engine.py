@@ -109,6 +109,8 @@ def test_a_configuration_that_vllm_never_has_is_skipped(target, runs):
     assert "multiples of 16" in kvcheck.run_case(target, small_blocks).unsupported
     large_states = dataclasses.replace(case, model={"n_expert": 0})
     assert "vLLM raises block_size to 48" in kvcheck.run_case(target, large_states).unsupported
+    past_its_yarn = Case("llama", (Request("a", TEXT),), {"rope_scaling": "yarn"}, ServerOptions(n_ctx=96))
+    assert "ends at 64 positions" in kvcheck.run_case(target, past_its_yarn).unsupported
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -119,6 +120,8 @@ def _started(model: AnyModel, options: Options, folder: Path) -> "EngineServer":
 
     if options["block_size"] % 16 and model.memory_spec.attention:
         raise Unsupported("vLLM's attention backends take only blocks that are multiples of 16")
+    if options["n_ctx"] > (n_positions := _n_positions(model)):
+        raise Unsupported(f"vLLM's table for this YaRN ends at {n_positions:g} positions, which no real model passes")
     sizes, habits = (
         (options["n_spare_blocks"], options["n_offloaded"]),
         (options["idles"], options["reset_running_requests"]),
@@ -135,6 +138,12 @@ def _started(model: AnyModel, options: Options, folder: Path) -> "EngineServer":
         server.close()
         raise Unsupported(f"vLLM raises block_size to {block_size}, so that a block of keys is as large as a state")
     return server
+
+
+def _n_positions(model: AnyModel) -> float:
+    """A real config's length is within its YaRN's. A tiny one's is not, so that short texts show the scaling."""
+    hparams = vars(model.hparams) if isinstance(model, Model) else {}
+    return hparams["n_ctx_unscaled"] * hparams["rope_factor"] if hparams.get("rope_scaling") == "yarn" else math.inf
 
 
 def _sight(options: Options, folder: Path) -> tuple[str, int]:
