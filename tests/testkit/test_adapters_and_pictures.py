@@ -115,6 +115,13 @@ def test_a_chat_goes_through_the_template(monkeypatch):
 
 
 @pytest.mark.needs("llama.cpp")
+def test_a_chats_accepted_drafts_are_no_finding():
+    ops = (Request("0", chat_tokens([("system", b"jd"), ("user", b"l")]), 3),)
+    case = Case("granitehybrid", ops, context=ServerOptions(jinja=True, draft="model"))
+    assert reused(kvcheck.run_case("llama-server", case)) == [0]
+
+
+@pytest.mark.needs("llama.cpp")
 def test_what_only_resembles_a_chat_is_sent_as_it_is():
     whole = chat_tokens([("system", b"jd"), ("user", b"l")])
     prompts = whole[:12] + whole[16:], chat_tokens([("user", b"a"), ("assistant", b"b")]), chat_tokens([("user", b"")])

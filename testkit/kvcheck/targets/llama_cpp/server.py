@@ -70,7 +70,9 @@ class LlamaServer:
         if "error" in reply:
             self._answered.append(Update(query.id, refusal=str(reply["error"])))
         else:
-            tokens = [*map(listed_token, reply["choices"][0]["logprobs"]["content"])]
+            # For an accepted draft, older builds list no others, and make up a logprob of 0.
+            entries = reply["choices"][0]["logprobs"]["content"]
+            tokens = [listed_token(each) if each["top_logprobs"] else Token(each["id"]) for each in entries]
             reused = reply["usage"]["prompt_tokens"] - reply["timings"]["prompt_n"]
             self._answered.append(Update(query.id, tokens, reused=reused, ended=True))
 
