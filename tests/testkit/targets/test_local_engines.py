@@ -119,7 +119,8 @@ def test_a_catalogued_fault_shows_without_kvcheck(command, name, path):
         print(command(f"replay {path} --target {name} --json report.json").output)
         return any(each["confirmed"] for each in json.loads(Path("report.json").read_bytes())["findings"])
 
-    assert any(is_confirmed() for _ in range(5 if name == "mistral.rs" else 1))  # its requests race
+    # mistral.rs's requests race. OpenVINO's flat logits are NaN in some processes, and a program tests for one form.
+    assert any(is_confirmed() for _ in range(10 if name == "mistral.rs" or "flat-logits" in path.stem else 1))
 
 
 def in_turn(*variants):
