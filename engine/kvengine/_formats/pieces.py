@@ -7,6 +7,8 @@ from typing import Any
 from kvengine._spec.tokenizer import Tokenizer
 
 SENTENCEPIECE = "sentencepiece"
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
+"""The kinds of token. GGUF numbers them as SentencePiece does."""
 _SPACE = "\u2581"
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from kvengine._errors import ModelError
 from kvengine._formats import pieces
-from kvengine._formats.pieces import SENTENCEPIECE
+from kvengine._formats.pieces import BYTE, CONTROL, NORMAL, SENTENCEPIECE, UNKNOWN, USER_DEFINED
 from kvengine._formats.sentencepiece import sentencepiece_model
 from kvengine._spec.tokenizer import Tokenizer
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6
 _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding"}
 """Ours, and GGUF's."""
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -60,10 +59,10 @@ def add_to_gguf(writer: Any, tokenizer: Tokenizer | None) -> None:
 
 def _kind_of(tokenizer: Tokenizer, id: int) -> int:
     if id == tokenizer.unknown:
-        return _UNKNOWN
+        return UNKNOWN
     if tokenizer.splitting == SENTENCEPIECE and pieces.is_a_byte(tokenizer.tokens[id]):
-        return _BYTE
-    return _CONTROL if id in tokenizer.special else _NORMAL
+        return BYTE
+    return CONTROL if id in tokenizer.special else NORMAL
 
 
 def special_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:
@@ -146,7 +145,7 @@ def _of_gguf(path: Path) -> Tokenizer | None:
     if not is_of_pieces and (keys.get("model") != "gpt2" or keys.get("pre") not in _SPLITTINGS):
         return None
     kinds = keys.get("token_type", ())
-    special = frozenset(i for i, kind in enumerate(kinds) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED))
+    special = frozenset(i for i, kind in enumerate(kinds) if kind in (UNKNOWN, CONTROL, USER_DEFINED))
     return Tokenizer(
         tuple(keys["tokens"]),
         pieces.merges_of(keys["tokens"], keys["scores"], special) if is_of_pieces else tuple(keys["merges"]),

@@ -11,6 +11,7 @@ from kvcheck.ext.endpoint import Endpoint, LaunchedEndpoint, Misread
 from kvcheck.ext.launcher import Launched
 from kvcheck.ext.letters import Letters
 from kvcheck.ext.pictures import between_images, image_part, pixels_of
+from kvcheck.ext.places import place_for
 from kvcheck.ext.reproducer import Reproducer, attempts
 from kvcheck.ext.routes import ROUTES
 from kvcheck.ext.streams import ASCII_ONLY, Streams, listed_token
@@ -85,6 +86,7 @@ __all__ = [
     "most_left_by",
     "options_of",
     "pixels_of",
+    "place_for",
     "room",
     "summary",
     "version_of",

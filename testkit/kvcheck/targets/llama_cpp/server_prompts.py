@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvcheck import Query
+from kvcheck.ext import between_images, pixels_of
 
 _MARKS = {258: "<|im_start|>", 259: "<|im_end|>"}
 _PIXELS = 16
@@ -29,17 +30,12 @@ def messages_of(prompt: Sequence[int]) -> list[dict[str, str]]:
 
 def with_images(query: Query, marker: str) -> dict[str, Any]:
     """Two of an image's tokens are the marks round it."""
-    texts, end = [], 0
-    for start, length, _ in query.images:
-        texts.append(_text_of(query.prompt[end:start]))
-        end = start + length
     files = [base64.b64encode(_file_of(picture, length - 2)).decode() for _, length, picture in query.images]
-    return {"prompt_string": marker.join((*texts, _text_of(query.prompt[end:]))), "multimodal_data": files}
+    return {"prompt_string": marker.join(map(_text_of, between_images(query))), "multimodal_data": files}
 
 
 def _file_of(picture: int, n_tokens: int) -> bytes:
     """A portable pixmap, two tokens high where that goes."""
     height = 2 * _PIXELS if n_tokens % 2 == 0 and n_tokens > 2 else _PIXELS
     width = n_tokens * _PIXELS**2 // height
-    pixels = bytes((i * i * (picture + 1) + 97 * picture) % 251 for i in range(3 * width * height))
-    return f"P6 {width} {height} 255\n".encode() + pixels
+    return f"P6 {width} {height} 255\n".encode() + pixels_of(picture, width, height)

@@ -5,7 +5,6 @@ import functools
 import re
 import shlex
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from kvcheck.ext import (
     draft_model,
     is_trained,
     options_of,
+    place_for,
     write_text,
 )
 from kvcheck.ext.llama_cpp import coarser, installed
@@ -132,7 +132,7 @@ class LlamaServerTarget(FromABuild):
 
     def start(self, model: AnyModel, options: Options) -> server.LlamaServer:
         require_types(model, options, types_in(self._help))
-        folder = Path(_folder_for(model).name)
+        folder = place_for(model, "llama-server")
         _save(model, options, folder)
         program = self._backend.command(str(self._program), rpc_script=(sys.executable, "-IS", rpc.__file__))
         try:
@@ -207,11 +207,6 @@ class LlamaServerTarget(FromABuild):
 
     def _defaults(self, model: AnyModel) -> Options:
         return {name: values[0] for name, values in self.options(model).items()}
-
-
-@functools.lru_cache(maxsize=16)
-def _folder_for(model: AnyModel) -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory()
 
 
 def _trained_length(model: AnyModel) -> int | None:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from kvcheck.ext import (
     WithTwin,
     most_left_by,
     options_of,
+    place_for,
 )
 from kvengine import Model, ModelError
 
@@ -112,19 +112,14 @@ class MistralRsTarget:
 def _started(model: AnyModel, arguments: Mapping[str, Any]) -> Server:
     from kvcheck.targets.mistral_rs.server import MistralRsServer
 
-    temporary = _place_for(model, has_marks="marks" in arguments).name
+    # It outlasts the start, because an adapter may be loaded later.
+    temporary = str(place_for(model, "mistral.rs with marks" if "marks" in arguments else "mistral.rs"))
     try:
         _save(model, arguments, folder := Path(temporary, "model"))
         return MistralRsServer(str(folder), **arguments)
     except (ModelError, ValueError) as error:
         reason = str(error).splitlines()[0].replace(temporary, "")
         raise Unsupported(f"mistral.rs does not load this {model.arch}: {reason}") from None
-
-
-@functools.lru_cache(maxsize=4)
-def _place_for(model: AnyModel, *, has_marks: bool) -> "tempfile.TemporaryDirectory[str]":
-    """It outlasts the start, because an adapter may be loaded later."""
-    return tempfile.TemporaryDirectory()
 
 
 @functools.lru_cache(maxsize=32)

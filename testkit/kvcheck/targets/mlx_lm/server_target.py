@@ -2,13 +2,12 @@
 
 import functools
 import importlib.util
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvcheck import AnyModel, Arithmetic, Case, Features, Outcome, Server, Unsupported
-from kvcheck.ext import Options, Promise, Reproducer, Source, WithTwin, options_of
+from kvcheck.ext import Options, Promise, Reproducer, Source, WithTwin, options_of, place_for
 from kvcheck.targets.mlx_lm.server_files import save
 from kvcheck.targets.mlx_lm.session import dialect_for
 from kvcheck.targets.mlx_lm.target import REQUIRED, MlxLm, loaded
@@ -82,7 +81,7 @@ class MlxServerTarget(MlxLm):
             raise Unsupported(f"no adapter can be applied: {reason}")
         options = _as_served(options)
         loaded(model, self.backend)  # this says why, if it cannot be served
-        save(model, options, dialect_for(model, self.backend), folder := Path(_place_for(model).name))
+        save(model, options, dialect_for(model, self.backend), folder := place_for(model, "mlx-lm-server"))
         if options["vision"]:
             return WithTwin(MlxServer(folder, options), lambda: MlxServer(folder, _twins(options)))
         return MlxServer(folder, options)
@@ -131,11 +130,6 @@ def _as_served(options: Options) -> Options:
 
 def _twins(options: Options) -> Options:
     return {**options, "prompt_cache_size": 0, "prefill_step_size": 2048}
-
-
-@functools.lru_cache(maxsize=16)
-def _place_for(model: AnyModel) -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory()
 
 
 def _promised(model: AnyModel, options: Options, source: Source) -> int:

@@ -1,10 +1,8 @@
 """OpenVINO GenAI as a target. The library is imported when the first case runs."""
 
-import functools
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from kvcheck.ext import (
     adapted,
     draft_model,
     options_of,
+    place_for,
 )
 from kvengine import Model, ModelError
 
@@ -122,7 +121,7 @@ class OpenVinoTarget:
             name: str(self.exporter.folder(each)) for name, each in _models(model, options).items()
         }
         if options["lora"]:
-            given["adapters"] = _saved_adapters(model, Path(_place_for(model).name))
+            given["adapters"] = _saved_adapters(model, place_for(model, "openvino"))
         try:
             server = OpenVinoServer(**given, **_arguments(options))
         except RuntimeError as error:
@@ -183,11 +182,6 @@ def _seeing(model: AnyModel) -> Seeing:
         return Seeing.of(model)
     except ModelError as error:
         raise Unsupported(str(error)) from None
-
-
-@functools.lru_cache(maxsize=4)
-def _place_for(model: AnyModel) -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory()
 
 
 def _saved_adapters(model: AnyModel, folder: Path, *, relative: bool = False) -> dict[str, tuple[str, float]]:

@@ -4,13 +4,12 @@ import contextlib
 import functools
 import importlib
 import pprint
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvcheck import AnyModel, Arithmetic, Case, Features, Outcome, Server, Unsupported, Update
-from kvcheck.ext import Options, Promise, Reproducer, options_of, version_of
+from kvcheck.ext import Options, Promise, Reproducer, options_of, place_for, version_of
 from kvcheck.targets.sglang import host, mending, server, sessions, stepping
 from kvcheck.targets.sglang.files import save
 from kvcheck.targets.sglang.options import Menu, menu_for, server_arguments, settled
@@ -88,7 +87,7 @@ class SglangTarget:
         )
 
     def start(self, model: AnyModel, options: Options) -> Server:
-        options, folder = settled(options), _folder_for(model).name
+        options, folder = settled(options), str(place_for(model, "sglang"))
         with _skipping():
             save(model, options, Path(folder))
             return _Skipping(folder, **server_arguments(options))
@@ -122,8 +121,3 @@ def _skipping() -> Iterator[None]:
         raise Unsupported(f"SGLang does not take this model or these options: {refusal.args[0]}") from None
     except server.CannotRun as reason:
         raise Unsupported(f"this needs more of a card than kvcheck replaces: {reason.args[0]}") from None
-
-
-@functools.lru_cache(maxsize=16)
-def _folder_for(model: AnyModel) -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory()
